@@ -1,0 +1,214 @@
+"""Compiles kernels with Numba."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.caching import FunctionCache
+from numba.core.compiler_lock import global_compiler_lock
+from numba.extending import NativeValue, intrinsic, models, overload, register_model, unbox
+
+from .cache import locked_entry
+from .compiler import Kernel, Parameter, link
+
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+class _Pointer(types.CPointer):
+    """Taken straight from an array object, which costs far less than Numba's own array type."""
+
+    def __init__(self, dtype: Any) -> None:
+        super().__init__(dtype)
+        self.name = f"pointer({dtype})"
+
+
+@register_model(_Pointer)
+class _PointerModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, pointer: _Pointer) -> None:
+        super().__init__(manager, pointer, manager.lookup(pointer.dtype).get_data_type().as_pointer())
+
+
+@unbox(_Pointer)
+def _unbox_pointer(pointer: _Pointer, array: Any, unboxer: Any) -> NativeValue:
+    # In NumPy's C ABI the data address is the first field after the object header.
+    field = cgutils.pointer_add(
+        unboxer.builder, array, object.__basicsize__, unboxer.context.get_value_type(pointer).as_pointer()
+    )
+    return NativeValue(unboxer.builder.load(field))
+
+
+@intrinsic
+def _advance(typer: Any, pointer: Any, offset: Any) -> Any:
+    return pointer(pointer, types.int64), lambda _, builder, __, values: builder.gep(values[0], [values[1]])
+
+
+@overload(operator.add, jit_options=_OPTIONS)
+def _add_to_pointer(pointer: Any, offset: Any) -> Any:
+    def add(pointer: Any, offset: Any) -> Any:
+        return _advance(pointer, offset)
+
+    return add if isinstance(pointer, _Pointer) else None
+
+
+def _bit_cast(source: Any, target: Any) -> Any:
+    return target(source), lambda context, builder, _, values: builder.bitcast(
+        values[0], context.get_value_type(target)
+    )
+
+
+@intrinsic
+def _bits_of(typer: Any, value: Any) -> Any:
+    return _bit_cast(value, types.Integer(f"int{value.bitwidth}"))
+
+
+@intrinsic
+def _float_from(typer: Any, bits: Any) -> Any:
+    return _bit_cast(bits, types.Float(f"float{bits.bitwidth}"))
+
+
+@intrinsic
+def _fma(typer: Any, a: Any, b: Any, c: Any) -> Any:
+    return a(a, a, a), lambda _, builder, __, values: builder.fma(*values)
+
+
+@intrinsic
+def _difference(typer: Any, a: Any, b: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        double, module = ir.DoubleType(), builder.module
+        # LLVM would simplify a product with a constant -1, but may not assume the value of a weak symbol.
+        minus_one = module.globals.get("spmd_minus_one") or ir.GlobalVariable(module, double, "spmd_minus_one")
+        minus_one.linkage, minus_one.initializer, minus_one.global_constant = "weak", double(-1.0), True
+        multiply_add = module.declare_intrinsic("llvm.fmuladd", [double], ir.FunctionType(double, [double] * 3))
+        return builder.call(multiply_add, [values[1], builder.load(minus_one), values[0]])
+
+    return types.float64(types.float64, types.float64), generate
+
+
+@intrinsic
+def _bit_length(typer: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.sub(values[0].type(64), builder.ctlz(values[0], cgutils.false_bit))
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic(prefer_literal=True)
+def _scratch(typer: Any, dtype: Any, size: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        memory = cgutils.alloca_once(builder, context.get_data_type(dtype.dtype), size.literal_value)
+        memory.align = 64
+        return memory
+
+    return _Pointer(dtype.dtype)(dtype, size), generate
+
+
+@intrinsic
+def _store_vector(typer: Any, pointer: Any, items: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        for index, item in enumerate(cgutils.unpack_tuple(builder, values[1])):
+            builder.store(item, builder.gep(values[0], [ir.IntType(64)(index)]))
+
+    return types.void(pointer, items), generate
+
+
+@intrinsic
+def _wide_vectors(typer: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        # llvmlite's own `add` admits only attributes without a value.
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')
+
+    return types.void(), generate
+
+
+def _accumulate(pointer: Any, value: int) -> None:
+    pointer[0] += value
+
+
+def _raise_to(pointer: Any, value: int) -> None:
+    pointer[0] = max(pointer[0], value)
+
+
+def _inlined(function: Callable[..., Any]) -> Any:
+    return numba.njit(function, forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+
+
+_ZERO, _ONE = _inlined(lambda: 0), _inlined(lambda: 1)
+_INTRINSICS = {
+    "bits_of": _bits_of,
+    "float_from": _float_from,
+    "fabs": abs,
+    "copysign": math.copysign,
+    "sqrt": math.sqrt,
+    "fma": _fma,
+    "difference": _difference,
+    "bit_length": _bit_length,
+    "real_part": _inlined(lambda value: value.real),
+    "imag_part": _inlined(lambda value: value.imag),
+    "make_complex": complex,
+    "scratch": _scratch,
+    "accumulate": _inlined(_accumulate),
+    "raise_to": _inlined(_raise_to),
+    "store_vector": _store_vector,
+    "wide_vectors": _wide_vectors,
+    "team": _ZERO,
+    "teams": _ONE,
+    "lane": _ZERO,
+    "lanes": _ONE,
+    "sync_team": _ZERO,
+    "ballot": int,
+}
+
+
+@cache
+def _device_function(function: Callable[..., Any]) -> Any:
+    return _inlined(link(function, _device_function, _INTRINSICS.__getitem__))
+
+
+def _numba_type(parameter: Parameter) -> Any:
+    if isinstance(parameter, np.dtype):
+        return _Pointer(numba.from_dtype(parameter))
+    if hasattr(parameter, "_fields"):
+        return types.NamedUniTuple(types.int64, len(parameter._fields), parameter)
+    return numba.from_dtype(np.dtype(parameter))
+
+
+class _DiskCache(FunctionCache):
+    """One kernel's compiled code, in a folder of its own."""
+
+    def __init__(self, function: Callable[..., Any], folder: Path) -> None:
+        usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+        try:
+            super().__init__(function)
+        finally:
+            numba.config.CACHE_DIR = usual
+
+    def _index_key(self, signature: Any, codegen: Any) -> Any:
+        # The folder stands for the closure, whose own hash would differ from run to run.
+        return codegen.magic_tuple()
+
+
+def compile_kernel(kernel: Kernel) -> Callable[..., Any]:
+    function = link(kernel.function, _device_function, _INTRINSICS.__getitem__)
+    dispatcher = numba.njit(function, nogil=True, **_OPTIONS)
+    with global_compiler_lock, locked_entry(repr(kernel)) as folder:
+        # Symbols are named after the function, and kernels from different runs meet in one process.
+        if folder:
+            function.__qualname__ = f"{function.__name__}_{folder.name}"
+            dispatcher._cache = _DiskCache(function, folder)
+        entry_point = dispatcher.compile(tuple(map(_numba_type, kernel.parameters)))
+    _compiled.append(dispatcher)
+    return entry_point
+
+
+# An entry point skips Numba's dispatch on types, but its code lives only as long as the dispatcher.
+_compiled: list[Any] = []

@@ -1,0 +1,78 @@
+"""Arrays on either device, and the dtypes that `spmd` accepts."""
+
+from __future__ import annotations
+
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+#: A NumPy or CuPy array.
+Array = Any
+
+_DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))
+
+
+def module_for(device: str) -> ModuleType:
+    if device == "cpu":
+        return np
+    if device != "cuda":
+        raise ValueError(f'unknown device {device!r}: use "cpu" or "cuda"')
+    try:
+        import cupy
+    except ImportError as error:
+        raise RuntimeError('device "cuda" needs CuPy: install spmd with its `cuda` extra') from error
+    return cupy
+
+
+def on_gpu(array: Array) -> bool:
+    return type(array) is not np.ndarray and type(array).__module__.startswith("cupy")
+
+
+def module_of(array: Array) -> ModuleType:
+    return module_for("cuda") if on_gpu(array) else np
+
+
+def device_of(array: Array) -> str:
+    return "cuda" if on_gpu(array) else "cpu"
+
+
+def as_plain_array(source: Any, fill: Any = None) -> Array:
+    """A NumPy or CuPy array with `source`'s values. Masked ones become `fill`, by default NaN."""
+    if type(source) is np.ndarray or on_gpu(source):
+        return source
+    if not hasattr(source, "mask") or not np.ma.is_masked(source):
+        return np.asarray(source)
+    if fill is None and source.dtype.kind not in "fc":
+        raise ValueError(f"a masked {source.dtype} array has no NaN to stand for its masked values: give a fill value")
+    return np.asarray(source.filled(np.nan if fill is None else fill))
+
+
+def to_host(array: Array) -> np.ndarray:
+    return array.get() if on_gpu(array) else array
+
+
+def to_module(array: Array, xp: ModuleType) -> Array:
+    return to_host(array) if xp is np else xp.asarray(array)
+
+
+def checked_dtype(dtype: Any) -> np.dtype:
+    """`dtype` in native byte order."""
+    native = np.dtype(dtype)
+    if not native.isnative:
+        native = native.newbyteorder("=")
+    if native not in _DTYPES:
+        raise TypeError(
+            f"dtype {np.dtype(dtype)} is not supported: use bool, an integer, float16/32/64 or complex64/128"
+        )
+    return native
+
+
+def as_real(array: Array) -> Array:
+    """A view of a complex array with a last axis for the real and the imaginary part."""
+    return array[..., None].view(array.real.dtype)
+
+
+def as_complex(parts: Array) -> Array:
+    """The inverse of `as_real`."""
+    return parts.view(np.promote_types(parts.dtype, np.complex64))[..., 0]

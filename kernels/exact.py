@@ -1,0 +1,131 @@
+"""Exact sums and means of arrays on either device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+
+from . import cpu_loops, gpu_loops
+from .compiler import ceil_div
+from .devices import Array, as_complex, as_real, module_of, on_gpu, to_host
+from .digits import REPORT_BIAS, Window
+from .intrinsics import WARP
+from .operands import (
+    Axes,
+    by_outputs,
+    divisor_arguments,
+    kept_shape,
+    loops_for,
+    readable_pieces,
+    run_fold,
+    tiled_for_cpu,
+    tiled_for_gpu,
+)
+from .reducer import Reducer, Tally
+from .rounding import Division, cascade_finish, redo_kernel, round_kernel
+from .terms import Term, loaded_as
+from .tiling import Tiling
+
+# Sums from about 1e-42 to 1e25. Data that needs other digits is read a second time.
+_USUAL_WINDOW = Window(-6, 4)
+
+# With this few outputs the work is split along the depth too, which takes wide accumulators.
+_FEW_ON_CPU = 64
+_FEW_ON_GPU = 8192
+_SHALLOW_ON_GPU = 4096
+
+
+class ExactSum(Reducer):
+    """The exact sum of `term` over `axes`, divided by `divisor` and rounded once to `dtype`.
+
+    An array `divisor` holds an int64 for each result. A complex `dtype` treats the two parts separately.
+    """
+
+    merge = np.add
+
+    def __init__(self, term: Term, dtype: np.dtype, axes: Axes, divisor: int | Array | None = None) -> None:
+        self.term, self.dtype, self.axes = term, dtype, axes
+        self._parts = 2 if dtype.kind == "c" else 1
+        self._real = np.finfo(dtype).dtype
+        self._stored = loaded_as(self._real)
+        self._usual = Window(max(term.window.low, _USUAL_WINDOW.low), min(term.window.high, _USUAL_WINDOW.high))
+        self.full_bytes = 8 * self._parts * term.window.words
+        self.usual_bytes = 8 * self._parts * self._usual.words
+        self._divisor: int | Array
+        if divisor is None or isinstance(divisor, int):
+            self._division = Division.NONE if divisor is None else Division.SAME
+            self._divisor = 1 if divisor is None else divisor
+        else:
+            self._division = Division.EACH
+            self._divisor = module_of(divisor).stack([divisor] * self._parts, axis=-1)
+        self._round = round_kernel(self._real, self._division)
+
+    def _real_operands(self, operands: Sequence[Array]) -> Sequence[Array]:
+        return operands if self._parts == 1 else [as_real(operand) for operand in operands]
+
+    def reduce(self, *operands: Array) -> Array:
+        first, xp = operands[0], module_of(operands[0])
+        shape = kept_shape(first.shape, self.axes)
+        if not first.size:
+            nothing = 0.0 if self._division is Division.NONE else np.nan
+            return self.shaped(xp.full(prod(shape) * self._parts, nothing, self._stored), shape)
+        parts = self._real_operands(operands)
+        outputs = prod(shape)
+        if xp is np:
+            wide = outputs <= _FEW_ON_CPU and not loops_for(self.term.fold, parts, self.axes)
+        else:
+            wide = outputs <= _FEW_ON_GPU and first.size > outputs * _SHALLOW_ON_GPU
+        if wide:
+            return self.shaped(self.finish(self.absorb(*operands, full=True)), shape)
+        out = xp.empty(kept_shape(parts[0].shape, self.axes), self._stored)
+        return self.shaped(by_outputs(self.term.fold, parts, self.axes, out, self._fill), shape)
+
+    def _fill(self, out: Array, operands: Sequence[Array], loops: Tiling, box: tuple[slice, ...]) -> None:
+        divisor = self._divisor
+        if not isinstance(divisor, int):
+            divisor = module_of(divisor).ascontiguousarray(divisor[box])
+        finish = cascade_finish(self._real, self.term.paired, self._division)
+        if run_fold(self.term.fold, finish, out, operands, loops, divisor):
+            redo_kernel(self.term, self._real, self._division).run(
+                ceil_div(out.size, WARP), out, operands[0], operands[-1], loops, *divisor_arguments(divisor, out)
+            )
+
+    def absorb(self, *operands: Array, full: bool) -> Tally:
+        operands = tuple(self._real_operands(operands))
+        xp = module_of(operands[0])
+        rows = prod(kept_shape(operands[0].shape, self.axes))
+        window = self.term.window if full else self._usual
+        while True:
+            words = xp.zeros((rows, window.words), np.int64)
+            # Nothing can miss the full window, so a GPU is not waited for.
+            missed = words if window == self.term.window else xp.zeros(2, np.int64)
+            for _, pieces, loops in readable_pieces(self.term.fold, operands, self.axes, self.axes):
+                self._absorb_piece(words, pieces[0], pieces[-1], loops, window, missed)
+            if missed is words or not (report := to_host(missed)).any():
+                return Tally(words, window)
+            window = window.union(Window(REPORT_BIAS - int(report[0]), int(report[1]) - REPORT_BIAS))
+
+    def _absorb_piece(self, words: Array, a: Array, b: Array, loops: Tiling, window: Window, missed: Array) -> None:
+        if on_gpu(words):
+            tiling = tiled_for_gpu(loops, WARP, True)
+            gpu_loops.absorb_kernel(self.term).gpu(tiling.blocks, words, a, b, tiling, window, missed)
+        else:
+            cpu_loops.absorb_kernel(self.term).cpu(words, a, b, tiled_for_cpu(loops), window, missed)
+
+    def finish(self, tally: Tally, first_row: int = 0) -> Array:
+        words, window = tally
+        out = module_of(words).empty(len(words), self._stored)
+        divisor = self._divisor if isinstance(self._divisor, int) else self._divisor.reshape(-1)[first_row:]
+        self._round.run(ceil_div(len(out), WARP), out, words, len(out), window, *divisor_arguments(divisor, out))
+        return out
+
+    def shaped(self, values: Array, shape: tuple[int, ...]) -> Array:
+        if self._parts == 2:
+            return as_complex(values.reshape(*shape, 2))
+        if self._stored != self.dtype:
+            # Already rounded to float16's precision; only what is past its range changes, to Inf.
+            with np.errstate(over="ignore"):
+                values = values.astype(self.dtype)
+        return values.reshape(shape)

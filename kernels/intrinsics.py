@@ -1,0 +1,65 @@
+"""The few operations that each target implements for itself.
+
+Everything else in a kernel is plain Python, in the subset that both Numba and `cupyx.jit` accept: no chained
+comparisons, default arguments or `abs`, one type per variable, and no mixing of int64 with uint64.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+#: The address of a typed element: `pointer[i]` reads or writes, and `pointer + i` moves on.
+Pointer = Any
+#: A scalar whose exact type is fixed when the kernel is compiled.
+Number = Any
+
+
+@dataclass(frozen=True)
+class Intrinsic:
+    name: str
+
+    def __call__(self, *arguments: Any) -> Any:
+        raise TypeError(f"{self.name} can be called only inside a compiled kernel")
+
+
+#: The bit pattern of a float as a signed integer of the same width, and the inverse.
+bits_of = Intrinsic("bits_of")
+float_from = Intrinsic("float_from")
+fabs = Intrinsic("fabs")
+copysign = Intrinsic("copysign")
+sqrt = Intrinsic("sqrt")
+fma = Intrinsic("fma")
+#: `a - b` for doubles, on the CPU's multiply-add units, which would otherwise idle during a sum.
+difference = Intrinsic("difference")
+#: Of a non-negative int64.
+bit_length = Intrinsic("bit_length")
+real_part = Intrinsic("real_part")
+imag_part = Intrinsic("imag_part")
+make_complex = Intrinsic("make_complex")
+
+#: `scratch(dtype, size)`: memory that lasts for the call. On the GPU the threads of a block share it.
+scratch = Intrinsic("scratch")
+#: `accumulate(pointer, value)` adds to a 64-bit integer, and `raise_to` takes the maximum. Atomic on the GPU.
+accumulate = Intrinsic("accumulate")
+raise_to = Intrinsic("raise_to")
+#: `store_vector(pointer, values)` stores a tuple of 16 bytes, at once where the address allows.
+store_vector = Intrinsic("store_vector")
+#: Lets the calling kernel use the CPU's widest vectors.
+wide_vectors = Intrinsic("wide_vectors")
+
+#: A launch has `teams()` teams of `lanes()` threads: warps on the GPU, and one team of one on the CPU.
+team = Intrinsic("team")
+teams = Intrinsic("teams")
+lane = Intrinsic("lane")
+lanes = Intrinsic("lanes")
+sync_team = Intrinsic("sync_team")
+#: `ballot(flag)`: one bit for each lane of the team that passed True.
+ballot = Intrinsic("ballot")
+
+#: For loops that run only on the GPU, whose blocks have `BLOCK` threads.
+block = Intrinsic("block")
+thread = Intrinsic("thread")
+sync_block = Intrinsic("sync_block")
+BLOCK = 256
+WARP = 32

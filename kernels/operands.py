@@ -1,0 +1,104 @@
+"""Gets arrays of any layout into a fold's loops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from math import prod
+
+import numpy as np
+
+from . import cpu_loops, gpu_loops
+from .devices import Array, module_of, on_gpu
+from .fold import Finish, Fold
+from .intrinsics import BLOCK
+from .tiling import Tiling, for_cpu, for_gpu, nest, slabs
+
+Axes = tuple[int, ...]
+
+# Elements in a temporary copy: within the second-level cache, or enough to hide a GPU's launch time.
+_CPU_SLAB = 1 << 16
+_GPU_SLAB = 1 << 24
+
+
+def kept_shape(shape: Sequence[int], axes: Axes) -> tuple[int, ...]:
+    return tuple(length for axis, length in enumerate(shape) if axis not in axes)
+
+
+@lru_cache(maxsize=4096)
+def _loops(fold: Fold, axes: Axes, shape: tuple[int, ...], *formats: tuple) -> Tiling | None:
+    for wanted, (dtype, strides) in zip(fold.operands, formats):
+        if (dtype != wanted and (dtype.kind, wanted.char) != ("b", "B")) or any(s % dtype.itemsize for s in strides):
+            return None
+    return nest(shape, [[stride // dtype.itemsize for stride in strides] for dtype, strides in formats], axes)
+
+
+def loops_for(fold: Fold, operands: Sequence[Array], axes: Axes) -> Tiling | None:
+    """The loops that read these operands, all of one shape, where they are; None if that is not possible."""
+    a, b = operands[0], operands[-1]
+    return _loops(fold, axes, a.shape, (a.dtype, a.strides), (b.dtype, b.strides))
+
+
+def readable_pieces(
+    fold: Fold, operands: Sequence[Array], axes: Axes, cut_axes: Sequence[int]
+) -> Iterator[tuple[tuple[slice, ...], Sequence[Array], Tiling]]:
+    """The operands themselves if the loops can read them; otherwise small copies, cut along `cut_axes`."""
+    shape, xp = operands[0].shape, module_of(operands[0])
+    if not prod(shape):
+        return
+    if loops := loops_for(fold, operands, axes):
+        yield (slice(None),) * len(shape), operands, loops
+        return
+    strides = [abs(stride) if length > 1 else np.inf for length, stride in zip(shape, operands[0].strides)]
+    kept = [axis for axis in range(len(shape)) if axis not in axes]
+    order = [*kept, *axes] if not kept or np.argmin(strides) in axes else [*axes, *kept]
+    moved_axes = tuple(order.index(axis) for axis in axes)
+    slowest_first = sorted(cut_axes, key=lambda axis: -strides[axis])
+    for box in slabs(shape, slowest_first, _CPU_SLAB if xp is np else _GPU_SLAB):
+        copies = [
+            xp.asarray(operand[*box, ...].transpose(order), dtype, order="C")
+            for operand, dtype in zip(operands, fold.operands)
+        ]
+        copied_loops = loops_for(fold, copies, moved_axes)
+        assert copied_loops, "a C-ordered copy has one loop for its kept axes and one for the others"
+        yield box, copies, copied_loops
+
+
+tiled_for_cpu = lru_cache(maxsize=4096)(for_cpu)
+tiled_for_gpu = lru_cache(maxsize=4096)(for_gpu)
+
+
+def run_fold(
+    fold: Fold, finish: Finish, out: Array, operands: Sequence[Array], loops: Tiling, divisor: int | Array = 1
+) -> bool:
+    """Fills the contiguous `out`, and says whether some results may be undecided."""
+    if not on_gpu(out):
+        arguments = divisor_arguments(divisor, out)
+        return cpu_loops.fold_kernel(fold, finish).cpu(out, operands[0], operands[-1], tiled_for_cpu(loops), *arguments)
+    tiling = tiled_for_gpu(loops, BLOCK, False)
+    gpu_loops.fold_kernel(fold, finish).gpu(tiling.blocks, out, operands[0], operands[-1], tiling, *divisor_arguments(divisor, out))
+    return True
+
+
+def divisor_arguments(divisor: int | Array, unread: Array) -> tuple[int, Array]:
+    """A kernel's two arguments for one divisor, or for an int64 array with one for each output."""
+    return (divisor, unread) if isinstance(divisor, int) else (0, divisor)
+
+
+def by_outputs(
+    fold: Fold,
+    operands: Sequence[Array],
+    axes: Axes,
+    out: Array,
+    fill: Callable[[Array, Sequence[Array], Tiling, tuple[slice, ...]], None],
+) -> Array:
+    """Calls `fill(part, operands, loops, box)` for contiguous parts of `out`, which has the kept axes first."""
+    kept = [axis for axis in range(operands[0].ndim) if axis not in axes]
+    for box, pieces, loops in readable_pieces(fold, operands, axes, kept):
+        out_box = tuple(box[axis] for axis in kept)
+        part = out[*out_box, ...]
+        contiguous = part if part.flags.c_contiguous else module_of(out).empty(part.shape, out.dtype)
+        fill(contiguous, pieces, loops, out_box)
+        if contiguous is not part:
+            part[...] = contiguous
+    return out

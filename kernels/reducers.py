@@ -1,0 +1,66 @@
+"""Picks the reducer for an operation and a dtype."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+import numpy as np
+
+from . import terms
+from .devices import Array, module_of, on_gpu
+from .elementwise import cast
+from .exact import ExactSum
+from .extremes import Extreme
+from .operands import Axes, kept_shape
+from .reducer import Reducer, Tally
+
+OPS = ("sum", "prod", "max", "min", "any", "all")
+_UFUNCS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
+_LOWERED = {"any": "max", "all": "min"}
+
+
+class IntegerReducer(Reducer):
+    """Integers and truth values reduce exactly in any order, so the array library does the work."""
+
+    def __init__(self, op: str, dtype: np.dtype, axes: Axes) -> None:
+        if dtype.kind == "b":
+            op = "any" if op in ("sum", "max", "any") else "all"
+        self._op, self.dtype, self.axes = op, dtype, axes
+        self.merge = _UFUNCS[_LOWERED.get(op, op)]
+        self._word = np.dtype(np.uint8) if dtype.kind == "b" else dtype
+        self.full_bytes = self.usual_bytes = dtype.itemsize
+
+    def reduce(self, *operands: Array) -> Array:
+        array, xp = operands[0], module_of(operands[0])
+        if self._op in ("sum", "prod"):
+            return xp.asarray(getattr(array, self._op)(self.axes, self.dtype))
+        if self._op in ("max", "min") and not array.size:
+            limits = np.iinfo(self.dtype)
+            identity = limits.min if self._op == "max" else limits.max
+            return xp.full(kept_shape(array.shape, self.axes), identity, self.dtype)
+        if on_gpu(array) and array.dtype.char in "fF":
+            array = cast(array, self.dtype)  # CuPy would take subnormals for zero.
+        return xp.asarray(getattr(array, self._op)(self.axes))
+
+    def absorb(self, *operands: Array, full: bool) -> Tally:
+        return Tally(self.reduce(*operands).ravel().view(self._word)[:, None])
+
+    def finish(self, tally: Tally, first_row: int = 0) -> Array:
+        return tally.words.reshape(-1).view(self.dtype)
+
+
+def sum_dtype(dtype: np.dtype) -> np.dtype:
+    """NumPy's dtype for a sum or a product."""
+    return np.dtype({"b": np.int64, "i": np.int64, "u": np.uint64}.get(dtype.kind, dtype))
+
+
+@lru_cache(maxsize=1024)
+def reducer_for(op: str, source: np.dtype, dtype: np.dtype, axes: Axes, divisor: int | None = None) -> Reducer:
+    """Reduces elements of `source` to results of `dtype`. Only a sum to a float can have a divisor."""
+    if dtype.kind in "biu":
+        return IntegerReducer(op, dtype, axes)
+    if op == "sum":
+        return ExactSum(terms.elements(np.finfo(source).dtype if source.kind == "c" else source), dtype, axes, divisor)
+    if op in ("max", "min") and dtype.kind == "f":
+        return Extreme(dtype, axes, largest=op == "max")
+    raise TypeError(f"{op} of {dtype} is not supported")

@@ -1,0 +1,57 @@
+"""A block as runs of elements that are consecutive in the whole array, and how teams share them."""
+
+from __future__ import annotations
+
+from math import prod
+from types import ModuleType
+from typing import NamedTuple
+
+import numpy as np
+
+from .compiler import ceil_div
+from .devices import Array
+from .intrinsics import Pointer
+
+_GPU_TEAMS = 1 << 14
+_GPU_STRETCHES = (256, 8192)
+
+
+class Runs(NamedTuple):
+    """Run r holds the `length` elements from global index `first + starts[r]`. A lone run has no `starts`."""
+
+    runs: int
+    length: int
+    first: int
+    stretch: int
+    stretches: int
+
+    @property
+    def jobs(self) -> int:
+        return self.runs * self.stretches
+
+
+def runs_of(shape: tuple[int, ...], box: tuple[slice, ...], xp: ModuleType) -> tuple[Runs, Array | None]:
+    lengths = [part.stop - part.start for part in box]
+    steps = [prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    first = sum(part.start * step for part, step in zip(box, steps))
+    last_cut = max((axis for axis, length in enumerate(lengths) if length != shape[axis]), default=0)
+    length, size = prod(lengths[last_cut:]), prod(lengths)
+    runs = size // max(length, 1)
+    starts = None
+    if runs > 1:
+        starts = xp.zeros((), np.int64)
+        for count, step in zip(lengths[:last_cut], steps):
+            starts = starts[..., None] + xp.arange(0, count * step, step, dtype=np.int64)
+    stretch = max(length, 1)
+    if xp is not np:
+        least, most = _GPU_STRETCHES
+        stretch = min(least * ceil_div(size + 1, least * _GPU_TEAMS), most)
+    return Runs(runs, length, first, stretch, ceil_div(length, stretch)), starts
+
+
+def locate(runs: Runs, starts: Pointer, job: int) -> tuple[int, int, int]:
+    """A job's offset in the block, its first global index, and its number of elements."""
+    run = job if runs.stretches == 1 else (0 if runs.runs == 1 else job // runs.stretches)
+    skipped = (job - run * runs.stretches) * runs.stretch
+    first = runs.first + skipped + (starts[run] if runs.runs > 1 else 0)
+    return run * runs.length + skipped, first, min(runs.stretch, runs.length - skipped)
