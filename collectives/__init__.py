@@ -1,0 +1,7 @@
+"""Collectives with exact results, over MPI, NCCL or threads."""
+
+from .communicator import Communicator
+from .errors import CollectiveError
+from .threads import simulate
+
+__all__ = ["CollectiveError", "Communicator", "simulate"]

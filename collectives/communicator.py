@@ -1,0 +1,161 @@
+"""Exact collectives on plain NumPy and CuPy arrays."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate, pairwise
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from ..kernels.devices import Array, as_plain_array, checked_dtype, device_of, module_for, module_of, on_gpu
+from ..kernels.operands import kept_shape
+from ..kernels.reducers import OPS, reducer_for, sum_dtype
+from .merging import Share, allreduce, merge, piece_dtype, reduce_pieces, split_evenly, travels_with_header
+from .world import group_for
+
+
+@lru_cache(maxsize=1024)
+def _described(name: str, detail: object, dtype: np.dtype, shape: tuple[Any, ...], gpu: bool) -> str:
+    return f"{name}({detail}) of {dtype} {shape}{' on a GPU' if gpu else ''}".replace("'", "")
+
+
+class Communicator:
+    """Collectives among the ranks of an mpi4py communicator; by default, of the whole job.
+
+    Arrays may have any strides and byte order. Bad input on any rank raises on all of them.
+    """
+
+    def __init__(self, comm: Any = None) -> None:
+        self._group = group_for(comm)
+        self.rank, self.size = self._group.rank, self._group.size
+
+    def __repr__(self) -> str:
+        return f"Communicator(rank {self.rank} of {self.size})"
+
+    def _refuse(self, name: str, error: Exception) -> Exception:
+        """Joins the collective, so that ranks with good input learn of this rank's error."""
+        self._group.agree(f"{name} with bad input ({error})")
+        return error
+
+    def allsum(self, a: Array, axis: int | Sequence[int] | None = None) -> Array:
+        """The exact sum over `axis` of all ranks' blocks, which may differ in length along those axes."""
+        try:
+            a = as_plain_array(a)
+            axes = tuple(range(a.ndim)) if axis is None else tuple(sorted(normalize_axis_tuple(axis, a.ndim)))
+            dtype = checked_dtype(a.dtype)
+            reducer = reducer_for("sum", dtype, sum_dtype(dtype), axes)
+        except (TypeError, ValueError) as error:
+            raise self._refuse("allsum", error) from None
+        shape = kept_shape(a.shape, axes)
+        full_bytes = prod(shape) * reducer.full_bytes
+        share = Share(reducer, reducer.absorb(a, full=travels_with_header(full_bytes)), self._group.ranks, full_bytes)
+        call = _described("allsum", None if axis is None else axes, dtype, shape, on_gpu(a))
+        return reducer.shaped(merge(self._group, call, [share])[0], shape)[()]
+
+    def allreduce(self, a: Array, op: str = "sum", out: Array = None) -> Array:
+        """The elementwise reduction of all ranks' arrays, in their dtype; `any` and `all` give bool."""
+        try:
+            a = _reducible(a, op)
+            _check_out(out, a, op)
+        except (TypeError, ValueError) as error:
+            raise self._refuse("allreduce", error) from None
+        xp = module_of(a)
+        usable = out if out is a or (out is not None and not xp.may_share_memory(a, out)) else None
+        call = _described("allreduce", op, a.dtype, a.shape, xp is not np)
+        result = allreduce(self._group, call, op, a, self._group.ranks, a.size, out=usable)
+        if out is None:
+            return result[()]
+        if result is not out:
+            out[...] = result
+        return out
+
+    def reduce_scatter(self, a: Array, op: str = "sum") -> Array:
+        """This rank's part of `np.array_split(allreduce(a, op), size)`."""
+        try:
+            a = _with_rows(_reducible(a, op))
+        except (TypeError, ValueError) as error:
+            raise self._refuse("reduce_scatter", error) from None
+        self._group.agree(_described("reduce_scatter", op, a.dtype, a.shape, on_gpu(a)))
+        rows, row = split_evenly(len(a), self.size), prod(a.shape[1:])
+        out = module_of(a).empty(a[rows[self.rank]].shape, piece_dtype(op, a.dtype))
+        parts = {rank: slice(part.start * row, part.stop * row) for rank, part in enumerate(rows)}
+        reduce_pieces(self._group, op, a.reshape(-1), out.reshape(-1), parts, gather=False)
+        return out
+
+    def allgather(self, a: Array) -> Array:
+        """All ranks' arrays, of any lengths, concatenated in rank order. A scalar counts as one row."""
+        a, lengths = self._share_lengths("allgather", a)
+        return self._collect([a] * self.size, lengths)
+
+    def alltoall(self, a: Array) -> Array:
+        """Sends part r of `np.array_split(a, size)` to rank r, and concatenates what arrives."""
+        a, lengths = self._share_lengths("alltoall", a)
+        arriving = [length // self.size + (self.rank < length % self.size) for length in lengths]
+        return self._collect([a[part] for part in split_evenly(len(a), self.size)], arriving)
+
+    def _share_lengths(self, name: str, a: Array) -> tuple[Array, list[int]]:
+        try:
+            a = as_plain_array(a)
+            a = a.astype(checked_dtype(a.dtype), copy=False).reshape(a.shape or 1)
+        except (TypeError, ValueError) as error:
+            raise self._refuse(name, error) from None
+        return a, self._group.share(_described(name, "", a.dtype, ("any", *a.shape[1:]), on_gpu(a)), len(a))
+
+    def _collect(self, outgoing: Sequence[Array], lengths: Sequence[int]) -> Array:
+        own = outgoing[self.rank]
+        out = module_of(own).empty((sum(lengths), *own.shape[1:]), own.dtype)
+        parts = [out[start:stop] for start, stop in pairwise(accumulate(lengths, initial=0))]
+        self._group.exchange(list(enumerate(outgoing)), list(enumerate(parts)), on_gpu(own))
+        return out
+
+    def broadcast(self, a: Array = None, root: int = 0) -> Array:
+        """A copy of `root`'s array. What the other ranks pass is ignored."""
+
+        def describe() -> Any:
+            if not 0 <= operator.index(root) < self.size:
+                raise ValueError(f"root {root} is not one of the {self.size} ranks")
+            own = as_plain_array(a) if self.rank == root else None
+            return None if own is None else (own.shape, checked_dtype(own.dtype).str, device_of(own))
+
+        shape, dtype, device = self._group.share_outcome(f"broadcast(root={root})", describe)[root]
+        out = module_for(device).empty(shape, dtype)
+        if self.rank == root:
+            out[...] = as_plain_array(a)
+        # A binomial tree: the ranks that have the array double in each round.
+        distance = (self.rank - root) % self.size
+        for step in (1 << level for level in range((self.size - 1).bit_length())):
+            sends = [((self.rank + step) % self.size, out)] * (distance < step and distance + step < self.size)
+            receives = [((self.rank - step) % self.size, out)] * (step <= distance < 2 * step)
+            self._group.exchange(sends, receives, on_gpu(out))
+        return out
+
+
+def _reducible(a: Array, op: str) -> Array:
+    if op not in OPS:
+        raise ValueError(f"unknown reduction {op!r}: use one of {', '.join(map(repr, OPS))}")
+    a = as_plain_array(a)
+    a = a.astype(checked_dtype(a.dtype), copy=False)
+    piece_dtype(op, a.dtype)
+    return a
+
+
+def _with_rows(a: Array) -> Array:
+    if not a.ndim:
+        raise ValueError("a scalar cannot be split among ranks: pass an array with at least one axis")
+    return a
+
+
+def _check_out(out: Array, a: Array, op: str) -> None:
+    if out is None:
+        return
+    if not isinstance(out, module_of(a).ndarray):
+        raise TypeError(f"out must be an array on the same device as the input, not {type(out).__name__}")
+    if out.shape != a.shape or checked_dtype(out.dtype) != piece_dtype(op, a.dtype):
+        raise ValueError(f"out must be {piece_dtype(op, a.dtype)} {a.shape}, not {out.dtype} {out.shape}")
+    if not on_gpu(out) and not out.flags.writeable:
+        raise ValueError("out is read-only")

@@ -1,0 +1,162 @@
+"""The ranks of one communicator, and the header with which they open every collective."""
+
+from __future__ import annotations
+
+import builtins
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
+from itertools import count
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..kernels.devices import module_of, on_gpu, to_host
+from .errors import CollectiveError, RankGoneError, by_rank, users_line
+from .transport import GOODBYE, HEADER_BYTES, Messages, Transport, partners
+
+if TYPE_CHECKING:
+    from .nccl import NcclTransport
+
+#: Contiguous NumPy arrays of integers, each with the ufunc that merges it.
+Payloads = Sequence[tuple[np.ndarray, np.ufunc]]
+
+_DISAGREED = b"\xff" * HEADER_BYTES
+_TEXT = b"\xfd" * HEADER_BYTES
+_SHARED_ERRORS = (TypeError, ValueError, IndexError, OverflowError, OSError, MemoryError, Exception)
+
+
+@lru_cache(maxsize=4096)
+def _signature(call: str) -> bytes:
+    return hashlib.blake2b(call.encode(errors="replace"), digest_size=8).digest()
+
+
+@lru_cache(maxsize=1024)
+def _steps(rank: int, ranks: Sequence[int]) -> list[tuple[int, bool, bool]]:
+    return [(ranks[peer], sends, receives) for peer, sends, receives in partners(ranks.index(rank), len(ranks))]
+
+
+class Group:
+    """A collective calls `agree`, on all ranks, before it moves any data. One rank needs no transport."""
+
+    def __init__(self, transport: Transport | None) -> None:
+        self._transport: Any = transport
+        self.rank, self.size = (transport.rank, transport.size) if transport else (0, 1)
+        self.ranks = range(self.size)
+        #: Numbers the pending results, so that ranks cannot merge different ones of equal shape.
+        self.next_serial = count(1).__next__
+        self._steps = _steps(self.rank, self.ranks)
+        self._gone: int | None = None
+
+    def agree(
+        self, call: str, payloads: Payloads = (), serial: int = 0, ranks: Sequence[int] | None = None
+    ) -> list[np.ndarray]:
+        """Checks that all ranks make the same `call`, and returns the small `payloads`, merged on the way.
+
+        Only a collective that all ranks have already agreed on may go on among some `ranks`.
+        """
+        merged = [words for words, _ in payloads]
+        header = _signature(call) + serial.to_bytes(8)
+        agreed, handed_over = True, False
+        # Recursive doubling, in which one differing header reaches every rank as `_DISAGREED`.
+        for peer, sends, receives in self._steps if ranks is None else _steps(self.rank, ranks):
+            note = b"".join([header if agreed else _DISAGREED, *merged]) if sends else None
+            answer = self._transport.swap(peer, note, receives) if self._gone is None else GOODBYE
+            if receives and agreed and answer.startswith(header):
+                offset = HEADER_BYTES
+                for index, (words, merge) in enumerate(payloads):
+                    theirs = np.ndarray(words.shape, words.dtype, answer, offset)
+                    merged[index] = theirs.copy() if handed_over else merge(merged[index], theirs)
+                    offset += words.nbytes
+            elif receives:
+                agreed = False
+                self._check_present(peer, answer, call)
+            # A rank that only sent gets the result back, not a part to merge.
+            handed_over = not receives
+        if not agreed:
+            described = f"{call} (pending result number {serial})" if serial else call
+            raise CollectiveError(
+                "ranks disagree about a collective. All ranks must make the same calls, in the same order:"
+                + by_rank(self._gather(call, f"{described} at {users_line()}"))
+            )
+        return merged
+
+    def _check_present(self, peer: int, answer: bytes, call: str) -> None:
+        if answer.startswith(GOODBYE):
+            self._gone = peer if self._gone is None else self._gone
+            raise RankGoneError(
+                f"rank {self._gone} has ended, but rank {self.rank} waits for it in {call} at {users_line()}. "
+                "This is a collective: all ranks must call it"
+            )
+
+    def _gather(self, call: str, value: Any) -> list[Any]:
+        """Every rank's JSON value, in rounds that double what each rank knows."""
+        known = {str(self.rank): value}
+        for peer, sends, receives in self._steps:
+            text = np.frombuffer(json.dumps(known).encode(), np.uint8)
+            answer = self._transport.swap(peer, _TEXT + len(text).to_bytes(8) if sends else None, receives)
+            if receives:
+                self._check_present(peer, answer, call)
+            theirs = np.empty(int.from_bytes(answer[HEADER_BYTES : HEADER_BYTES + 8]) if receives else 0, np.uint8)
+            self._transport.exchange([(peer, text)] * sends, [(peer, theirs)] * receives)
+            known.update(json.loads(theirs.tobytes()) if receives else {})
+        return [known[str(rank)] for rank in self.ranks]
+
+    def share(self, call: str, value: Any) -> list[Any]:
+        """A collective: every rank's small JSON value."""
+        self.agree(call)
+        return self._gather(call, value)
+
+    def share_outcome(self, call: str, attempt: Callable[[], Any]) -> list[Any]:
+        """Like `share`, for a value that some ranks may fail to produce. Then all ranks raise that error."""
+        own_error = None
+        try:
+            outcome = {"value": attempt()}
+        except Exception as error:
+            own_error = error
+            kind = next(base for base in type(error).__mro__ if base in _SHARED_ERRORS)
+            outcome = {"error": kind.__name__, "message": str(error)}
+        outcomes = self.share(call, outcome)
+        failed = [rank for rank, each in enumerate(outcomes) if "error" in each]
+        if own_error and all(each == outcome for each in outcomes):
+            raise own_error
+        if failed:
+            first = outcomes[failed[0]]
+            raise getattr(builtins, first["error"])(f"on rank {failed[0]}: {first['message']}") from own_error
+        return [each["value"] for each in outcomes]
+
+    @cached_property
+    def nccl(self) -> NcclTransport | None:
+        """The first use is a collective."""
+        if self.size == 1 or not self._transport.has_processes:
+            return None
+        from .nccl import connect
+
+        return connect(self)
+
+    def exchange(self, sends: Messages, receives: Messages, gpu: bool) -> None:
+        """Moves arrays of any strides between ranks that have agreed to. All ranks call this."""
+        nccl = self.nccl if gpu else None
+        sends = [(peer, array) for peer, array in sends if array.size]
+        receives = [(peer, array) for peer, array in receives if array.size]
+        kept = iter([array for peer, array in sends if peer == self.rank])
+        landings, copies = [], []
+        for peer, array in receives:
+            if peer == self.rank:
+                array[...] = next(kept).reshape(array.shape)
+                continue
+            staged = on_gpu(array) and not nccl
+            direct = array.flags.c_contiguous and array.dtype.isnative and not staged
+            xp = np if staged else module_of(array)
+            landings.append((peer, array if direct else xp.empty(array.shape, array.dtype.newbyteorder("="))))
+            copies += [] if direct else [(array, landings[-1][1])]
+        packed = [
+            (peer, module_of(array).asarray(array, array.dtype.newbyteorder("="), order="C"))
+            for peer, array in sends
+            if peer != self.rank
+        ]
+        if packed or landings:
+            (nccl or self._transport).exchange(packed if nccl else [(peer, to_host(a)) for peer, a in packed], landings)
+        for array, landing in copies:
+            array[...] = module_of(array).asarray(landing)

@@ -1,0 +1,110 @@
+"""The MPI transport, and an orderly end for its ranks. Importing this module starts MPI."""
+
+from __future__ import annotations
+
+import atexit
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from .group import Group
+from .transport import GOODBYE, HEADER_BYTES, PAYLOAD_BYTES, Messages, Transport, partners
+
+_NOTE_TAG, _DATA_TAG = 0, 1
+# Some MPI libraries count bytes in 32 bits.
+_LONGEST_MESSAGE = 1 << 30
+_POLLS_BEFORE_YIELDING = 20
+
+
+def _wait(done: Callable[[], Any]) -> None:
+    """Every wait is this loop. It yields the core, which may be needed by the very rank that it waits for."""
+    polls = 0
+    while not done():
+        polls += 1
+        if polls > _POLLS_BEFORE_YIELDING:
+            os.sched_yield()
+
+
+class MpiTransport(Transport):
+    has_processes = True
+
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        # A private communicator keeps these messages apart from the program's own.
+        self.comm, duplicating = comm.Idup()
+        _wait(duplicating.Test)
+        self.comm.Set_errhandler(MPI.ERRORS_RETURN)
+        self.rank, self.size = self.comm.rank, self.comm.size
+        self._inbox = bytearray(HEADER_BYTES + PAYLOAD_BYTES)
+        self._receivers: dict[int, MPI.Prequest] = {}
+        self._neighbours = {peer for peer, _, _ in partners(self.rank, self.size)}
+        self._ended: set[int] = set()
+
+    def swap(self, peer: int, note: bytes | None, expects: bool) -> bytes | bytearray:
+        if peer in self._ended:
+            return GOODBYE
+        sending = None if note is None else self.comm.Isend(note, peer, _NOTE_TAG)
+        if expects:
+            if (receiver := self._receivers.get(peer)) is None:
+                receiver = self._receivers[peer] = self.comm.Recv_init(self._inbox, peer, _NOTE_TAG)
+            receiver.Start()
+            _wait(receiver.Test)
+            if self._inbox.startswith(GOODBYE):
+                self._ended.add(peer)
+        if sending is not None and not sending.Test():
+            _wait(sending.Test)
+        return self._inbox
+
+    def exchange(self, sends: Messages, receives: Messages) -> None:
+        requests = []
+        for start, messages in ((self.comm.Irecv, receives), (self.comm.Isend, sends)):
+            for peer, array in messages:
+                data = array.reshape(-1).view(np.uint8)
+                for offset in range(0, len(data), _LONGEST_MESSAGE):
+                    requests.append(start(data[offset : offset + _LONGEST_MESSAGE], peer, _DATA_TAG))
+        _wait(lambda: MPI.Request.Testall(requests))
+
+    def say_goodbye(self) -> list[MPI.Request]:
+        """Every collective opens with a header from these neighbours, so none can wait for this rank."""
+        return [self.comm.Isend(GOODBYE, peer, _NOTE_TAG) for peer in self._neighbours]
+
+    def hear_goodbyes(self) -> bool:
+        """Takes in whatever neighbours still send, so that none blocks; says whether all have ended."""
+        for peer in self._neighbours - self._ended:
+            if self.comm.Iprobe(peer, _NOTE_TAG):
+                self.swap(peer, None, True)
+        return self._neighbours <= self._ended
+
+
+# One for each set of ranks, since MPI has only a few thousand communicators.
+_groups: dict[tuple[int, ...], Group] = {}
+_transports: list[MpiTransport] = []
+
+
+def group_of(comm: Any) -> Group:
+    if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:
+        raise TypeError(f"comm must be an mpi4py intracommunicator that this rank belongs to, not {comm!r}")
+    members, everyone = comm.Get_group(), MPI.COMM_WORLD.Get_group()
+    key = tuple(members.Translate_ranks(None, everyone))
+    members.Free()
+    everyone.Free()
+    if key not in _groups:
+        _transports.append(MpiTransport(comm))
+        _groups[key] = Group(_transports[-1])
+    return _groups[key]
+
+
+def _leave(*_: Any) -> None:
+    transports = _transports.copy()
+    _transports.clear()
+    if transports and not MPI.Is_finalized():
+        goodbyes = [request for transport in transports for request in transport.say_goodbye()]
+        _wait(lambda: all([transport.hear_goodbyes() for transport in transports]))
+        _wait(lambda: MPI.Request.Testall(goodbyes))
+
+
+atexit.register(_leave)
+# MPI deletes this attribute first when a program calls `MPI.Finalize()` itself.
+MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=_leave), None)

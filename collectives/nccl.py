@@ -1,0 +1,52 @@
+"""Moves arrays between GPUs with NCCL, in the order of CuPy's current stream."""
+
+from __future__ import annotations
+
+import os
+import socket
+from typing import TYPE_CHECKING
+
+import cupy
+import numpy as np
+from cupy.cuda import nccl
+
+from ..kernels.devices import Array
+from .transport import Messages
+
+if TYPE_CHECKING:
+    from .group import Group
+
+
+class NcclTransport:
+    def __init__(self, group: Group) -> None:
+        own_id = bytes(nccl.get_unique_id()).hex() if group.rank == 0 else None
+        unique_id = bytes.fromhex(group.share("the start of NCCL", own_id)[0])
+        self._comm = nccl.NcclCommunicator(group.size, unique_id, group.rank)
+        self._types = {
+            np.dtype(name): getattr(nccl, f"NCCL_{name.upper()}")
+            for name in ("int8", "uint8", "int32", "uint32", "int64", "uint64")
+        }
+        self._ops = {np.add: nccl.NCCL_SUM, np.maximum: nccl.NCCL_MAX, np.minimum: nccl.NCCL_MIN}
+
+    def exchange(self, sends: Messages, receives: Messages) -> None:
+        stream = cupy.cuda.get_current_stream().ptr
+        nccl.groupStart()
+        for start, messages in ((self._comm.send, sends), (self._comm.recv, receives)):
+            for peer, array in messages:
+                start(array.data.ptr, array.nbytes, nccl.NCCL_UINT8, peer, stream)
+        nccl.groupEnd()
+
+    def can_reduce(self, words: Array, merge: np.ufunc) -> bool:
+        return words.dtype in self._types and merge in self._ops
+
+    def allreduce(self, words: Array, merge: np.ufunc) -> None:
+        """In place, on contiguous integers."""
+        stream = cupy.cuda.get_current_stream().ptr
+        self._comm.allReduce(words.data.ptr, words.data.ptr, words.size, self._types[words.dtype], self._ops[merge], stream)
+
+
+def connect(group: Group) -> NcclTransport | None:
+    """None where NCCL is missing, or where two ranks share a GPU, which it refuses."""
+    host = os.environ.get("NCCL_HOSTID") or socket.gethostname()
+    gpus = group.share("the choice of a GPU transport", nccl.available and f"{host} {cupy.cuda.Device().pci_bus_id}")
+    return NcclTransport(group) if all(gpus) and len(set(gpus)) == len(gpus) else None

@@ -1,0 +1,91 @@
+"""Ranks as threads of one process."""
+
+from __future__ import annotations
+
+import operator
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable
+from contextvars import copy_context
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .errors import RankGoneError
+from .group import Group
+from .transport import GOODBYE, Messages, Transport
+from .world import simulated_world
+
+Result = TypeVar("Result")
+
+_NOTE, _DATA, _ENDED = range(3)
+
+
+class ThreadTransport(Transport):
+    def __init__(self, rank: int, inboxes: list[SimpleQueue]) -> None:
+        self.rank, self.size, self._inboxes = rank, len(inboxes), inboxes
+        self._arrived: dict[tuple[int, int], deque] = defaultdict(deque)
+
+    def _receive(self, peer: int, kind: int) -> Any:
+        """The peer's next message of this kind, or None if it has ended."""
+        while not self._arrived[peer, kind]:
+            if self._arrived[peer, _ENDED]:
+                return None
+            sender, its_kind, message = self._inboxes[self.rank].get()
+            self._arrived[sender, its_kind].append(message)
+        return self._arrived[peer, kind].popleft()
+
+    def swap(self, peer: int, note: bytes | None, expects: bool) -> bytes:
+        if note is not None:
+            self._inboxes[peer].put((self.rank, _NOTE, note))
+        return (self._receive(peer, _NOTE) or GOODBYE) if expects else b""
+
+    def exchange(self, sends: Messages, receives: Messages) -> None:
+        for peer, array in sends:
+            self._inboxes[peer].put((self.rank, _DATA, array.copy()))
+        for peer, array in receives:
+            if (arrived := self._receive(peer, _DATA)) is None:
+                raise RankGoneError(f"rank {peer} ended in the middle of a collective")
+            np.copyto(array, arrived.reshape(array.shape), casting="no")
+
+    def end(self) -> None:
+        for inbox in self._inboxes:
+            inbox.put((self.rank, _ENDED, None))
+
+
+def simulate(fn: Callable[[], Result], ranks: int) -> list[Result]:
+    """Runs `fn()` on `ranks` ranks in this process, with no MPI, and returns their results.
+
+    If ranks fail, the first error that is not a mere consequence of another is raised.
+    """
+    if operator.index(ranks) < 1:
+        raise ValueError(f"simulate needs at least one rank, not {ranks}")
+    inboxes: list[SimpleQueue] = [SimpleQueue() for _ in range(ranks)]
+    results: list[Any] = [None] * ranks
+    errors: dict[int, BaseException] = {}
+
+    def run(rank: int) -> None:
+        transport = ThreadTransport(rank, inboxes)
+        simulated_world.set(Group(transport))
+        try:
+            results[rank] = fn()
+        except BaseException as error:
+            errors[rank] = error
+        finally:
+            transport.end()
+
+    threads = [
+        threading.Thread(target=copy_context().run, args=(run, rank), name=f"rank {rank}", daemon=True)
+        for rank in range(ranks)
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if errors:
+        causes = [rank for rank in sorted(errors) if not isinstance(errors[rank], RankGoneError)]
+        rank = causes[0] if causes else next(iter(errors))
+        errors[rank].add_note(f"on simulated rank {rank} of {ranks}")
+        raise errors[rank]
+    return results

@@ -1,0 +1,52 @@
+"""What a transport does: it moves bytes between two ranks. It never reduces a float."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from ..kernels.devices import Array
+
+#: Peers with C-contiguous arrays. Between two ranks, arrays arrive in the order listed.
+Messages = Sequence[tuple[int, Array]]
+
+HEADER_BYTES = 16
+#: The most bytes that travel with a header.
+PAYLOAD_BYTES = 1 << 15
+#: The header of a rank that has ended.
+GOODBYE = b"\xfe" * HEADER_BYTES
+
+
+class Transport(ABC):
+    """Connects the hosts of `size` ranks."""
+
+    rank: int
+    size: int
+
+    @abstractmethod
+    def swap(self, peer: int, note: bytes | None, expects: bool) -> bytes | bytearray:
+        """Sends a header with its payload, if any, and if it `expects` one waits for the peer's.
+
+        The answer may be longer than what was sent, and lasts until the next call.
+        """
+
+    @abstractmethod
+    def exchange(self, sends: Messages, receives: Messages) -> None:
+        """Moves NumPy arrays, and returns when this rank's part is done."""
+
+    #: Whether the ranks are separate processes, as NCCL needs.
+    has_processes = False
+
+
+def partners(index: int, size: int) -> list[tuple[int, bool, bool]]:
+    """The steps of recursive doubling: the peer, whether to send, and whether to receive.
+
+    Ranks past the largest power of two hand their part to one below it, and get the result back.
+    """
+    paired = 1 << (size.bit_length() - 1)
+    if index >= paired:
+        return [(index - paired, True, False), (index - paired, False, True)]
+    steps = [(index ^ (1 << level), True, True) for level in range(paired.bit_length() - 1)]
+    if index + paired < size:
+        return [(index + paired, False, True), *steps, (index + paired, True, False)]
+    return steps

@@ -1,0 +1,91 @@
+"""Finds the ranks of the job, and starts MPI only if there are several."""
+
+from __future__ import annotations
+
+import os
+import sys
+import traceback
+from contextvars import ContextVar
+from functools import cache
+from types import TracebackType
+from typing import Any
+
+from .errors import CollectiveError
+from .group import Group
+
+simulated_world: ContextVar[Group | None] = ContextVar("simulated_world", default=None)
+
+# What Open MPI, MPICH and Slurm's `srun` tell each process.
+_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
+
+
+def _first_set(names: tuple[str, ...]) -> str | None:
+    return next((name for name in names if os.environ.get(name)), None)
+
+
+def _launched_size() -> int:
+    name = _first_set(_SIZE_VARIABLES)
+    return int(os.environ[name]) if name else 1
+
+
+def _running_mpi() -> Any:
+    """mpi4py's `MPI`, if anyone has started it."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    return mpi if mpi and mpi.Is_initialized() and not mpi.Is_finalized() else None
+
+
+def group_for(comm: Any = None) -> Group:
+    """The ranks of an mpi4py communicator; by default, of the whole job."""
+    if comm is None:
+        return simulated_world.get() or _world()
+    from .mpi import group_of
+
+    return group_of(comm)
+
+
+@cache
+def _world() -> Group:
+    launched = _launched_size()
+    if launched == 1 and "PMIX_RANK" not in os.environ and not _running_mpi():
+        return Group(None)
+    from mpi4py import MPI
+
+    if launched > 1 and MPI.COMM_WORLD.size == 1:
+        raise CollectiveError(
+            f"the launcher started {launched} processes ({_first_set(_SIZE_VARIABLES)}={launched}), but each is "
+            f"rank 0 of 1 to {MPI.get_vendor()[0]}, the MPI library that mpi4py loaded. The launcher belongs to "
+            "another MPI: start the script with `spmd run`, or with this library's own mpiexec"
+        )
+    return group_for(MPI.COMM_WORLD)
+
+
+def end_job_on_uncaught_errors() -> None:
+    """Without this, the other ranks would wait for ever for a rank that has failed."""
+    usual_hook = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        mpi = _running_mpi()
+        size = mpi.COMM_WORLD.size if mpi else _launched_size()
+        if size == 1:
+            return usual_hook(kind, error, trace)
+        rank = mpi.COMM_WORLD.rank if mpi else os.environ.get(_first_set(_RANK_VARIABLES) or "", "?")
+        try:
+            sys.stdout.flush()
+            sys.stderr.flush()
+            # One write, so that the ranks' lines do not mix and none is lost to the abort.
+            report = "".join(traceback.format_exception(kind, error, trace))
+            os.write(2, f"spmd: rank {rank} of {size} failed:\n{report}".encode(errors="replace"))
+            abort(1)
+        finally:
+            os._exit(1)
+
+    sys.excepthook = hook
+
+
+def abort(status: int) -> None:
+    """Ends every rank of the job. A launcher may not notice a rank that ends before MPI has started."""
+    from mpi4py import MPI
+
+    if not MPI.Is_finalized():
+        MPI.COMM_WORLD.Abort(status)
