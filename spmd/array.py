@@ -1,0 +1,261 @@
+"""The sharded array. Its operations live in other modules and reach it through the registry."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .collectives import CollectiveError
+from .kernels.devices import Array, to_host
+from .mesh import Mesh
+from .registry import IMPLEMENTATIONS, unsupported
+from .rules import Layout, Placement
+
+if TYPE_CHECKING:
+    from .pending import Pending
+
+
+def _method(key: Any) -> Callable[..., Any]:
+    def method(self: ShardedArray, *arguments: Any, **options: Any) -> Any:
+        return IMPLEMENTATIONS[key](self, *arguments, **options)
+
+    method.__doc__ = f"As `numpy.ndarray.{getattr(key, '__name__', key)}`, for the whole array."
+    return method
+
+
+def _opts_out(other: object) -> bool:
+    return other is None or isinstance(other, str) or getattr(other, "__array_ufunc__", True) is None
+
+
+def _unary(ufunc: np.ufunc) -> Callable[[ShardedArray], ShardedArray]:
+    return lambda self: IMPLEMENTATIONS[np.ufunc](ufunc, self)
+
+
+def _forward(ufunc: np.ufunc) -> Callable[[ShardedArray, Any], Any]:
+    return lambda self, other: NotImplemented if _opts_out(other) else IMPLEMENTATIONS[np.ufunc](ufunc, self, other)
+
+
+def _reflected(ufunc: np.ufunc) -> Callable[[ShardedArray, Any], Any]:
+    return lambda self, other: NotImplemented if _opts_out(other) else IMPLEMENTATIONS[np.ufunc](ufunc, other, self)
+
+
+def _in_place(ufunc: np.ufunc) -> Callable[[ShardedArray, Any], Any]:
+    return lambda self, other: IMPLEMENTATIONS[np.ufunc](ufunc, self, other, out=self._own_out())
+
+
+def _arithmetic(ufunc: np.ufunc) -> tuple[Callable[[ShardedArray, Any], Any], ...]:
+    return _forward(ufunc), _reflected(ufunc), _in_place(ufunc)
+
+
+# NumPy's `**` takes these shortcuts, which can differ from `np.power` in the last bit.
+_POWERS = {(int, 2): np.square, (int, -1): np.reciprocal, (float, 0.5): np.sqrt}
+
+
+class ShardedArray:
+    """An array spread over a mesh. Make one with `spmd.distribute`, `spmd.from_local`, `spmd.zeros` and so on.
+
+    All ranks of the mesh call each operation together. Properties, `repr` and `str` never communicate.
+    """
+
+    __slots__ = ("__weakref__", "_block", "_is_result", "_layout", "_mesh", "_pending")
+    # Above masked arrays and CuPy's, which would otherwise not hand over `their_array * sharded`.
+    __array_priority__ = 1000
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, mesh: Mesh, layout: Layout, block: Array, pending: Pending | None = None) -> None:
+        self._mesh, self._layout, self._block, self._pending = mesh, layout, block, pending
+        #: Whether NumPy would have given a scalar, if there are no axes.
+        self._is_result = True
+
+    @property
+    def mesh(self) -> Mesh:
+        return self._mesh
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        return self._layout.placements
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._layout.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        dtype = (self._pending or self._block).dtype
+        return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+    @property
+    def ndim(self) -> int:
+        return len(self._layout.shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self._layout.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    @property
+    def device(self) -> str:
+        return self._mesh.device
+
+    @property
+    def local(self) -> Array:
+        """This rank's block. A NumPy block is read-only where replicated, since the copies must stay equal."""
+        if self._pending:
+            raise CollectiveError(
+                f"this array is {list(self.placements)}, so no rank has its values yet: "
+                "call `spmd.resolve(x)` on all ranks first"
+            )
+        if self._layout.replicated_axes and isinstance(self._block, np.ndarray):
+            return np.broadcast_to(self._block, self._block.shape)
+        return self._block
+
+    @property
+    def local_slices(self) -> tuple[slice, ...]:
+        """Where this rank's block sits in the whole array."""
+        return self._layout.box(self._mesh.rank)
+
+    def _resolved_block(self) -> Array:
+        if self._pending:
+            self._pending.settle(self)
+        return self._block
+
+    def _own_out(self) -> tuple[ShardedArray] | None:
+        return None if self._is_result and not self._layout.shape else (self,)
+
+    def redistribute(
+        self, placements: Iterable[Placement] | None = None, *, like: ShardedArray | None = None
+    ) -> ShardedArray:
+        """A copy with these placements and even cuts, or with the layout and cuts of `like`."""
+        return IMPLEMENTATIONS["redistribute"](self, placements, like)
+
+    def gather(self, root: int | None = None) -> Any:
+        """The whole array as a new NumPy array: on every rank, or on `root` with None elsewhere."""
+        return IMPLEMENTATIONS["gather"](self, root)
+
+    def _value(self) -> np.ndarray:
+        return self.gather() if self._layout.shape else to_host(self._resolved_block())
+
+    def item(self) -> Any:
+        if self.size != 1:
+            raise ValueError("can only convert an array of size 1 to a Python scalar")
+        return self._value().item()
+
+    def _scalar(self) -> np.ndarray:
+        if self._layout.shape:
+            raise TypeError("only 0-dimensional arrays can be converted to Python scalars")
+        return to_host(self._resolved_block())
+
+    def __float__(self) -> float:
+        return float(self._scalar())
+
+    def __int__(self) -> int:
+        return int(self._scalar())
+
+    def __complex__(self) -> complex:
+        return complex(self._scalar())
+
+    def __index__(self) -> int:
+        if self.dtype.kind not in "iu":
+            raise TypeError("only integer scalar arrays can be converted to a scalar index")
+        return operator.index(self._scalar())
+
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise ValueError(f"the truth value of an array of shape {self.shape} is ambiguous: use any() or all()")
+        return bool(self._value())
+
+    def __format__(self, spec: str) -> str:
+        return format(self._scalar(), spec) if spec else str(self)
+
+    def __len__(self) -> int:
+        if not self._layout.shape:
+            raise TypeError("len() of unsized object")
+        return self._layout.shape[0]
+
+    def __repr__(self) -> str:
+        state = "pending, " if self._pending else "" if self.ndim else f"{self._block}, "
+        return f"ShardedArray({state}shape={self.shape}, dtype={self.dtype}, placements={self.placements}, {self._mesh})"
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        raise TypeError("a sharded array does not turn into a NumPy array unasked: call `.gather()` on all ranks")
+
+    def __array_function__(self, function: Any, types: Any, arguments: tuple, options: dict) -> Any:
+        if function not in IMPLEMENTATIONS:
+            raise unsupported(f"{function.__module__}.{function.__name__}")
+        return IMPLEMENTATIONS[function](*arguments, **options)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        if method == "__call__":
+            return IMPLEMENTATIONS[np.ufunc](ufunc, *operands, **options)
+        if (ufunc, method) not in IMPLEMENTATIONS:
+            raise unsupported(f"numpy.{ufunc.__name__}.{method}")
+        if method in ("reduce", "accumulate"):
+            options.setdefault("axis", 0)
+            options["out"] = options.get("out", [None])[0]
+        return IMPLEMENTATIONS[ufunc, method](*operands, **options)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a sharded array cannot be pickled, since no rank has all of it: `.gather()` it first")
+
+    def __copy__(self) -> ShardedArray:
+        return self.copy()
+
+    def __deepcopy__(self, memo: dict) -> ShardedArray:
+        return self.copy()
+
+    def _power(self, exponent: Any, out: tuple[ShardedArray] | None) -> ShardedArray:
+        plain = type(exponent) in (int, float) and self.dtype.kind in "fc"
+        if plain and (shortcut := _POWERS.get((type(exponent), exponent))):
+            return IMPLEMENTATIONS[np.ufunc](shortcut, self, out=out)
+        return IMPLEMENTATIONS[np.ufunc](np.power, self, exponent, out=out)
+
+    def __pow__(self, exponent: Any) -> ShardedArray:
+        return NotImplemented if _opts_out(exponent) else self._power(exponent, None)
+
+    def __ipow__(self, exponent: Any) -> ShardedArray:
+        return self._power(exponent, self._own_out())
+
+    __rpow__ = _reflected(np.power)
+    __add__, __radd__, __iadd__ = _arithmetic(np.add)
+    __sub__, __rsub__, __isub__ = _arithmetic(np.subtract)
+    __mul__, __rmul__, __imul__ = _arithmetic(np.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _arithmetic(np.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic(np.floor_divide)
+    __mod__, __rmod__, __imod__ = _arithmetic(np.remainder)
+    __and__, __rand__, __iand__ = _arithmetic(np.bitwise_and)
+    __or__, __ror__, __ior__ = _arithmetic(np.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _arithmetic(np.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _arithmetic(np.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _arithmetic(np.right_shift)
+    __matmul__, __rmatmul__, __imatmul__ = _arithmetic(np.matmul)
+    __divmod__, __rdivmod__ = _forward(np.divmod), _reflected(np.divmod)
+    __eq__, __ne__ = _forward(np.equal), _forward(np.not_equal)  # type: ignore[assignment]
+    __lt__, __le__ = _forward(np.less), _forward(np.less_equal)
+    __gt__, __ge__ = _forward(np.greater), _forward(np.greater_equal)
+    __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
+    __abs__, __invert__ = _unary(np.absolute), _unary(np.invert)
+    conj = conjugate = _unary(np.conjugate)
+
+    def transpose(self, *axes: Any) -> ShardedArray:
+        listed = axes[0] if len(axes) == 1 and not isinstance(axes[0], int | np.integer) else axes or None
+        return IMPLEMENTATIONS[np.transpose](self, listed)
+
+    T = property(transpose)
+    mT = property(_method(np.matrix_transpose))
+    real, imag = property(_method(np.real)), property(_method(np.imag))
+    swapaxes = _method(np.swapaxes)
+    astype, copy, clip = _method(np.astype), _method(np.copy), _method(np.clip)
+    sum, mean = _method(np.sum), _method(np.mean)
+    max, min = _method(np.max), _method(np.min)
+    any, all = _method(np.any), _method(np.all)

@@ -1,0 +1,157 @@
+"""New arrays. Each rank makes only its own block, and nothing is sent."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from .array import ShardedArray
+from .kernels.devices import Array, checked_dtype, to_module
+from .mesh import Mesh
+from .movement import check_partial, layout_like
+from .pending import with_value
+from .primitive import as_operand
+from .rules import Layout, Placement
+from .ufuncs import copyto
+
+Placements = Iterable[Placement] | None
+
+
+def checked_shape(shape: Any) -> tuple[int, ...]:
+    return tuple(map(operator.index, shape if isinstance(shape, Iterable) and np.ndim(shape) else [shape]))
+
+
+def checked_mesh(mesh: Any) -> Mesh:
+    if mesh is not None and not isinstance(mesh, Mesh):
+        raise TypeError(f"mesh must be a `spmd.Mesh`, not {type(mesh).__name__}")
+    return mesh or Mesh()
+
+
+def new_layout(shape: Any, mesh: Mesh | None, placements: Placements, like: Any) -> tuple[Mesh, Layout]:
+    """From the arguments that all creating functions share."""
+    shape = None if shape is None else checked_shape(shape)
+    if like is not None:
+        if mesh is not None or placements is not None:
+            raise TypeError("like= sets the mesh and the placements: leave those out")
+        layout = layout_like(like, shape)
+        return like._mesh, layout
+    if shape is None:
+        raise TypeError("give a shape, or like= for another array's shape and layout")
+    mesh = checked_mesh(mesh)
+    return mesh, Layout(shape, mesh.shape, placements)
+
+
+def created(mesh: Mesh, layout: Layout, block: Array) -> ShardedArray:
+    check_partial(layout, block.dtype)
+    array = with_value(mesh, layout, block)
+    array._is_result = False
+    return array
+
+
+def empty(
+    shape: Any = None, dtype: Any = float, *, mesh: Mesh | None = None, placements: Placements = None, like: Any = None
+) -> ShardedArray:
+    """An array whose values are left to chance, and so may differ between replicas, until it is written."""
+    mesh, layout = new_layout(shape, mesh, placements, like)
+    return created(mesh, layout, mesh._xp.empty(layout.block_shape(mesh.rank), checked_dtype(dtype)))
+
+
+def zeros(
+    shape: Any = None, dtype: Any = float, *, mesh: Mesh | None = None, placements: Placements = None, like: Any = None
+) -> ShardedArray:
+    mesh, layout = new_layout(shape, mesh, placements, like)
+    return created(mesh, layout, mesh._xp.zeros(layout.block_shape(mesh.rank), checked_dtype(dtype)))
+
+
+def ones(
+    shape: Any = None, dtype: Any = float, *, mesh: Mesh | None = None, placements: Placements = None, like: Any = None
+) -> ShardedArray:
+    return full(shape, 1, checked_dtype(dtype), mesh=mesh, placements=placements, like=like)
+
+
+def full(
+    shape: Any = None,
+    fill_value: Any = None,
+    dtype: Any = None,
+    *,
+    mesh: Mesh | None = None,
+    placements: Placements = None,
+    like: Any = None,
+) -> ShardedArray:
+    """`fill_value` may be any array that broadcasts to `shape`, a sharded one too."""
+    if fill_value is None:
+        raise TypeError("full needs a fill_value")
+    value = as_operand(fill_value)
+    if dtype is None:
+        dtype = value.dtype if hasattr(value, "dtype") else np.asarray(value).dtype
+    mesh, layout = new_layout(shape, mesh, placements, like)
+    filled = ShardedArray(mesh, layout.resolved(), mesh._xp.empty(layout.block_shape(mesh.rank), checked_dtype(dtype)))
+    copyto(filled, value, "unsafe")
+    return created(mesh, layout, filled._block)
+
+
+def _own_indices(layout: Layout, mesh: Mesh) -> np.ndarray:
+    (own,) = layout.box(mesh.rank)
+    return np.arange(own.start, own.stop)
+
+
+def arange(
+    start: Any,
+    stop: Any = None,
+    step: Any = 1,
+    dtype: Any = None,
+    *,
+    mesh: Mesh | None = None,
+    placements: Placements = None,
+    like: Any = None,
+) -> ShardedArray:
+    if stop is None:
+        start, stop = 0, start
+    if dtype is None:
+        dtype = np.result_type(np.arange(start, start, step), np.arange(stop, stop, step))
+    dtype = checked_dtype(dtype)
+    ends = [np.asarray(each).item() for each in (start, stop, step)]
+    exact = all(isinstance(each, int) for each in ends)
+    mesh, layout = new_layout(len(range(*ends)) if exact else max(math.ceil((stop - start) / step), 0), mesh, placements, like)
+    # As NumPy does: two values are cast to the dtype, and their difference gives the others.
+    first_two = np.array([start, start + step if layout.shape[0] > 1 else start], dtype)
+    working = first_two.astype(np.float32 if dtype == np.float16 else dtype)
+    indices = _own_indices(layout, mesh)
+    block = (working[:1] + indices.astype(working.dtype) * np.diff(working)).astype(dtype)
+    block[indices < 2] = first_two[indices[indices < 2]]
+    return created(mesh, layout, to_module(block, mesh._xp))
+
+
+def linspace(
+    start: Any,
+    stop: Any,
+    num: int = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: Any = None,
+    *,
+    mesh: Mesh | None = None,
+    placements: Placements = None,
+    like: Any = None,
+) -> Any:
+    """For scalar ends."""
+    if np.ndim(start) or np.ndim(stop):
+        raise TypeError("linspace takes scalar ends: broadcast the result against an array instead")
+    mesh, layout = new_layout(num, mesh, placements, like)
+    working = np.linspace(start, stop, 0).dtype
+    dtype = checked_dtype(working if dtype is None else dtype)
+    indices, intervals = _own_indices(layout, mesh), num - 1 if endpoint else num
+    span, block = np.subtract(stop, start, dtype=working), indices.astype(working)
+    step = span / intervals if intervals > 0 else np.nan
+    # NumPy's order of operations, in which a step that underflows is not used.
+    block = block * span if intervals <= 0 else block / intervals * span if step == 0 else block * step
+    block += start
+    if endpoint and num > 1:
+        block[indices == num - 1] = stop
+    block = np.floor(block) if dtype.kind in "iu" else block
+    array = created(mesh, layout, to_module(block.astype(dtype), mesh._xp))
+    return (array, step) if retstep else array

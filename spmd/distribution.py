@@ -1,0 +1,122 @@
+"""Sharded arrays from data that the ranks already have."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from .array import ShardedArray
+from .collectives.errors import by_rank
+from .collectives.merging import piece_dtype
+from .creation import Placements, checked_mesh, created
+from .kernels.devices import Array, as_plain_array, checked_dtype, device_of, on_gpu, to_module
+from .mesh import Mesh
+from .movement import checked_root
+from .pending import PendingPieces
+from .rules import Layout
+
+
+def _sliceable(source: Any) -> Any:
+    if isinstance(source, ShardedArray):
+        raise TypeError("this array is already sharded: use `.redistribute(placements)`")
+    if source is None:
+        raise TypeError("there is no array to distribute: if only one rank has it, name that rank with root=")
+    return source if hasattr(source, "shape") and not isinstance(source, np.generic) else np.asarray(source)
+
+
+def _read(source: Any, box: tuple[slice, ...], fill: Any, mesh: Mesh) -> Array:
+    """A copy of one block. A packed variable's own dtype is not that of its values, so the block decides."""
+    block = as_plain_array(source[box or ...], fill)
+    if block.size == 0:
+        block = block.reshape([part.stop - part.start for part in box])
+    dtype = checked_dtype(block.dtype)
+    same_device = on_gpu(block) == (mesh.device == "cuda")
+    return to_module(block.astype(dtype, order="C", copy=same_device), mesh._xp)
+
+
+def distribute(
+    source: Any, mesh: Mesh | None = None, placements: Placements = None, *, root: int | None = None, fill: Any = None
+) -> ShardedArray:
+    """A sharded copy of an array that every rank has, or only `root`.
+
+    A sliceable source, such as a memory map or an HDF5 variable, is read block by block. Masked values become
+    `fill`; without one, NaN. By default mesh axis i shards array axis i, with `np.array_split`'s cuts.
+    """
+    mesh = checked_mesh(mesh)
+    if root is not None:
+        return _distribute_from(checked_root(root, mesh), source, mesh, placements, fill)
+    layout = block = None
+
+    def read_own() -> Any:
+        nonlocal layout, block
+        sliceable = _sliceable(source)
+        layout = Layout(sliceable.shape, mesh.shape, placements)
+        block = _read(sliceable, layout.box(mesh.rank), fill, mesh)
+        return f"{layout.shape} as {list(layout.placements)}", block.dtype.name, block.size > 0
+
+    layouts, dtypes, filled = zip(*mesh._group.share_outcome("distribute", read_own))
+    assert layout is not None and block is not None
+    # A file library may not unpack an empty slice, so such a block has no say in the dtype.
+    dtype = dtypes[filled.index(True) if any(filled) else 0]
+    described = [f"{own if counts else dtype} {shape}" for shape, own, counts in zip(layouts, dtypes, filled)]
+    if len(set(described)) > 1:
+        raise ValueError(
+            "distribute needs the same array and placements on every rank; for blocks, use from_local:"
+            + by_rank(described)
+        )
+    return created(mesh, layout, block.astype(dtype, copy=False))
+
+
+def _distribute_from(root: int, source: Any, mesh: Mesh, placements: Placements, fill: Any) -> ShardedArray:
+    group, is_root = mesh._group, mesh.rank == root
+    call = f"distribute(root={root})"
+
+    def convert() -> Any:
+        nonlocal source
+        source = _sliceable(source) if is_root else None
+        return list(map(int, source.shape)) if is_root else None
+
+    layout = Layout(group.share_outcome(call, convert)[root], mesh.shape, placements)
+    call, dtype = f"{call} to {layout}", None
+    outgoing = own = None
+
+    def read() -> Any:
+        nonlocal outgoing
+        outgoing = _read(source, layout.box(rank), fill, mesh) if is_root else None
+        return outgoing.dtype.name if is_root else None
+
+    # One block at a time, so that the root never holds a whole file. The first that is not empty sets the dtype.
+    for rank in sorted(group.ranks, key=lambda rank: 0 in layout.block_shape(rank)):
+        found = group.share_outcome(call, read)[root]
+        dtype = dtype or found
+        own = mesh._xp.empty(layout.block_shape(rank), dtype) if rank == mesh.rank else own
+        group.exchange([(rank, outgoing)] * is_root, [(root, own)] * (rank == mesh.rank), mesh.device == "cuda")
+    return created(mesh, layout, own)
+
+
+def from_local(block: Any, mesh: Mesh, placements: Placements) -> ShardedArray:
+    """The array that the ranks' blocks make up, in rank order. It shares their memory.
+
+    Blocks may have any lengths along sharded axes. Under `Partial` they are the pieces to be reduced.
+    """
+    mesh = checked_mesh(mesh)
+
+    def describe() -> Any:
+        nonlocal block, placements
+        block = as_plain_array(block)
+        if device_of(block) != mesh.device:
+            raise TypeError(f"a block on the {device_of(block)} cannot be part of an array on {mesh}: move it first")
+        placements = Layout(block.shape, mesh.shape, placements).placements
+        return block.shape, f"{block.ndim}-D {checked_dtype(block.dtype).name} as {list(placements)}"
+
+    shapes, described = zip(*mesh._group.share_outcome("from_local", describe))
+    if len(set(described)) > 1:
+        raise ValueError("from_local needs blocks of one dtype and dimension, and equal placements:" + by_rank(described))
+    layout = Layout.from_blocks(shapes, mesh.shape, placements)
+    if layout.partial_op is None:
+        return created(mesh, layout, block)
+    dtype = piece_dtype(layout.partial_op, checked_dtype(block.dtype))
+    array = ShardedArray(mesh, layout, None, PendingPieces(mesh, layout, block, dtype))
+    array._is_result = False
+    return array

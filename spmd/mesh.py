@@ -1,0 +1,73 @@
+"""A grid of ranks, and the device on which they compute."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from .collectives.world import group_for
+from .kernels.devices import module_for
+from .rules.grid import fitted_shape, parse_shape, unravel
+
+_LOCAL_RANK_VARIABLES = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
+
+
+class Mesh:
+    """The ranks of `comm`, by default the whole job, as a grid in C order. One axis may be -1.
+
+    `spmd run --mesh` and `--device` set the defaults. Meshes with the same ranks, shape and device are equal.
+    """
+
+    def __init__(
+        self,
+        shape: int | Sequence[int] | None = None,
+        names: Sequence[str] | None = None,
+        *,
+        device: str | None = None,
+        comm: Any = None,
+    ) -> None:
+        self.device = os.environ.get("SPMD_DEVICE", "cpu") if device is None else device
+        self._xp = module_for(self.device)
+        if self.device == "cuda":
+            _choose_gpu()
+        self._group = group_for(comm)
+        self.rank, self.size = self._group.rank, self._group.size
+        if shape is None:
+            shape = parse_shape(os.environ.get("SPMD_MESH", "-1")) if comm is None else -1
+        self.shape = fitted_shape(shape, self.size)
+        self.coords = unravel(self.rank, self.shape)
+        self.names = None if names is None else (names,) if isinstance(names, str) else tuple(names)
+        if self.names is not None and not len(set(self.names)) == len(self.names) == len(self.shape):
+            raise ValueError(f"a mesh of shape {self.shape} needs {len(self.shape)} distinct names, not {names}")
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def _key(self) -> tuple:
+        return self._group, self.shape, self.device
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Mesh) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __repr__(self) -> str:
+        names = f", names={self.names}" if self.names else ""
+        return f"Mesh({self.shape}{names}, device={self.device!r})"
+
+
+@cache
+def _choose_gpu() -> None:
+    """Ranks on one node take its GPUs in turn."""
+    cuda = module_for("cuda").cuda
+    try:
+        gpus = cuda.runtime.getDeviceCount()
+    except cuda.runtime.CUDARuntimeError as error:
+        raise RuntimeError(f'device "cuda" needs an NVIDIA GPU and its driver ({error})') from None
+    local_rank = next((os.environ[name] for name in _LOCAL_RANK_VARIABLES if name in os.environ), None)
+    if local_rank is not None:
+        cuda.Device(int(local_rank) % gpus).use()

@@ -1,0 +1,102 @@
+"""The one path of a primitive operation: rule, infer, move, local function, wrap."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from .array import ShardedArray
+from .kernels.devices import Array, as_plain_array, checked_dtype, on_gpu, to_module
+from .mesh import Mesh
+from .movement import common_mesh, move
+from .pending import resolve
+from .rules import Layout, Rule, catalog, infer, infer_reverse
+
+#: A sharded array, a plain array that every rank has, or a scalar.
+Operand = Any
+
+_SCALARS = (bool, int, float, complex)
+
+
+def as_operand(value: Any) -> Operand:
+    """Python scalars stay as they are, since they take the dtype of the arrays that they meet."""
+    if type(value) is ShardedArray or type(value) in _SCALARS:
+        return value
+    array = as_plain_array(value)
+    array = array.astype(checked_dtype(array.dtype), copy=False)
+    return array if array.ndim or on_gpu(array) else array[()]
+
+
+@lru_cache(maxsize=1024)
+def _replicated(shape: tuple[int, ...], mesh_shape: tuple[int, ...]) -> Layout:
+    return Layout(shape, mesh_shape, [])
+
+
+def mesh_of(operands: Sequence[Operand]) -> Mesh:
+    mesh = None
+    for operand in operands:
+        if type(operand) is ShardedArray and operand._mesh is not mesh:
+            mesh = common_mesh(mesh or operand._mesh, operand._mesh)
+    if mesh is None:
+        raise TypeError("this needs a sharded array: make one with `spmd.distribute`")
+    return mesh
+
+
+def layouts_of(mesh: Mesh, operands: Sequence[Operand]) -> list[Layout]:
+    """Resolves the operands that are pending."""
+    layouts = []
+    for operand in operands:
+        if type(operand) is not ShardedArray:
+            layouts.append(_replicated(getattr(operand, "shape", ()), mesh.shape))
+            continue
+        if operand._pending:
+            resolve(*operands)
+        layouts.append(operand._layout)
+    return layouts
+
+
+def block_in(mesh: Mesh, operand: Operand, layout: Layout) -> Any:
+    """This rank's part of a resolved operand in `layout`, to be read only."""
+    if type(operand) is ShardedArray:
+        return operand._block if operand._layout is layout else move(mesh, operand._block, operand._layout, layout)
+    if type(operand) in _SCALARS or isinstance(operand, np.generic):
+        return operand
+    return to_module(operand[*layout.box(mesh.rank), ...], mesh._xp)
+
+
+def inferred(rule: Rule | str, mesh: Mesh, operands: Sequence[Operand]) -> tuple[tuple[Layout, ...], Layout]:
+    layouts = layouts_of(mesh, operands)
+    if layouts.count(layouts[0]) == len(layouts):
+        return infer(rule, *layouts)
+    return infer(rule, *layouts, itemsizes=tuple(getattr(operand, "itemsize", 8) for operand in operands))
+
+
+def apply(rule: Rule | str, function: Callable[..., Any], *operands: Operand) -> Any:
+    """Runs `function` on the operands' blocks. It gives a block, or a tuple of them, under a rule without reduction."""
+    mesh = mesh_of(operands)
+    inputs, output = inferred(rule, mesh, operands)
+    result = function(*[block_in(mesh, operand, layout) for operand, layout in zip(operands, inputs)])
+    if type(result) is tuple:
+        return tuple(ShardedArray(mesh, output, mesh._xp.asarray(block)) for block in result)
+    return ShardedArray(mesh, output, result if output.shape else mesh._xp.asarray(result))
+
+
+def blocks_for(out: ShardedArray, operands: Sequence[Operand]) -> list[Array]:
+    """The parts of the operands that broadcast to this rank's block of `out`, which is to be written."""
+    mesh = mesh_of([out, *operands])
+    shapes = [layout.shape for layout in layouts_of(mesh, [out, *operands])]
+    if shapes.count(out.shape) < len(shapes) and (whole := np.broadcast_shapes(*shapes)) != out.shape:
+        raise ValueError(f"output operand with shape {out.shape} doesn't match the broadcast shape {whole}")
+    inputs = infer_reverse(catalog.elementwise(len(shapes)), out._layout, *shapes).inputs
+    return [block_in(mesh, operand, layout) for operand, layout in zip(operands, inputs[1:])]
+
+
+def checked_out(out: Any) -> ShardedArray:
+    if type(out) is not ShardedArray:
+        raise TypeError(
+            f"a sharded result cannot be written into {type(out).__name__}: use a sharded array, or `.gather()`"
+        )
+    return out

@@ -1,0 +1,157 @@
+"""Elementwise operations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from .array import ShardedArray
+from .kernels.devices import checked_dtype
+from .kernels.elementwise import BlockFunction, block_function, cast
+from .primitive import Operand, apply, as_operand, blocks_for, checked_out, mesh_of
+from .registry import IMPLEMENTATIONS, operation, unsupported
+from .rules import catalog
+
+_UNSET: Any = object()
+_BOOL = np.dtype(bool)
+
+
+def dtype_kind(operand: Operand) -> Any:
+    """What NumPy's promotion sees of an operand."""
+    kind = type(operand)
+    return kind if kind is float or kind is int or kind is complex else _BOOL if kind is bool else operand.dtype
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _function(ufunc: np.ufunc, device: str, dtype: Any, casting: Any, *kinds: Any) -> BlockFunction:
+    kinds += (None,) * (ufunc.nargs - len(kinds))
+    asked = {} if dtype is None else {"signature": (None,) * ufunc.nin + (checked_dtype(dtype),) * ufunc.nout}
+    loop = ufunc.resolve_dtypes(kinds, casting=casting, **asked)
+    return block_function(ufunc, tuple(map(checked_dtype, loop)), device, dtype is None and casting == "same_kind")
+
+
+@operation(np.ufunc, guarantee="layout")
+def ufunc_(
+    ufunc: np.ufunc,
+    *inputs: Any,
+    out: Sequence[Any] | None = None,
+    where: Any = True,
+    dtype: Any = None,
+    casting: str = "same_kind",
+    **others: Any,
+) -> Any:
+    if ufunc.signature:
+        if ufunc not in IMPLEMENTATIONS:
+            raise unsupported(f"numpy.{ufunc.__name__}")
+        return IMPLEMENTATIONS[ufunc](*inputs, out=out[0] if out else None, dtype=dtype, **others)
+    if others and (unknown := set(others) - {"order", "subok"}):
+        raise unsupported(f"{ufunc.__name__} with {min(unknown)}=")
+    operands = [as_operand(value) for value in inputs]
+    kinds = [dtype_kind(operand) for operand in operands]
+    if out is None:
+        if where is not True:
+            raise TypeError("where= needs out=, or the other elements would be left to chance")
+        function = _function(ufunc, mesh_of(operands).device, dtype, casting, *kinds)
+        return apply(catalog.elementwise(len(operands)), function, *operands)
+    out_kinds = [None if each is None else checked_out(each).dtype for each in out]
+    function = _function(ufunc, mesh_of([*out, *operands]).device, dtype, casting, *kinds, *out_kinds)
+    if len(out) == 1 and where is True:
+        function(*blocks_for(out[0], operands), out=(out[0]._block,))
+        return out[0]
+    first = next(each for each in out if each is not None)
+    *blocks, mask = blocks_for(first, [*operands, _as_mask(where)])
+    # Elements that `where` leaves out must not warn.
+    with np.errstate(all=None if where is True else "ignore"):
+        computed = function(*blocks)
+    results = []
+    for block, target in zip(computed if ufunc.nout > 1 else [computed], out):
+        if target is first:
+            _write(first, block, mask)
+        else:
+            whole = first._mesh._xp.broadcast_to(block, first._block.shape).copy()
+            result = ShardedArray(first._mesh, first._layout, whole)
+            target = result if target is None else copyto(target, result, "unsafe", where) or target
+        results.append(target)
+    return results[0] if ufunc.nout == 1 else tuple(results)
+
+
+def _as_mask(where: Any) -> Operand:
+    mask = as_operand(where)
+    if dtype_kind(mask) != _BOOL:
+        raise TypeError(f"where= must be bool, not {np.dtype(dtype_kind(mask))}")
+    return mask
+
+
+def _in_dtype(block: Any, dtype: np.dtype, xp: Any) -> Any:
+    if type(block) in (bool, int, float, complex) or isinstance(block, np.generic):
+        return np.asarray(block, dtype)[()]
+    return block if block.dtype == dtype or xp is np else cast(block, dtype)
+
+
+def _write(target: ShardedArray, block: Any, mask: Any) -> None:
+    xp = target._mesh._xp
+    block = _in_dtype(block, target.dtype, xp)
+    if mask is True:
+        target._block[...] = block
+    else:
+        xp.copyto(target._block, xp.asarray(block), casting="unsafe", where=xp.asarray(mask))
+
+
+@operation(np.copyto, guarantee="device")
+def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
+    source = as_operand(src)
+    source_dtype = getattr(source, "dtype", None) or np.result_type(checked_out(dst).dtype, source)
+    if not np.can_cast(source_dtype, checked_out(dst).dtype, casting):
+        raise TypeError(f"cannot cast from {source_dtype} to {dst.dtype} according to the rule {casting!r}")
+    _write(dst, *blocks_for(dst, [source, _as_mask(where)]))
+
+
+@operation(np.astype, guarantee="device")
+def astype(
+    x: ShardedArray, dtype: Any, order: str = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
+) -> ShardedArray:
+    dtype = checked_dtype(dtype)
+    if not np.can_cast(x.dtype, dtype, casting):
+        raise TypeError(f"cannot cast from {x.dtype} to {dtype} according to the rule {casting!r}")
+    if dtype == x.dtype and not copy:
+        return x
+    return apply(catalog.elementwise(1), lambda block: cast(block, dtype), x)
+
+
+@operation(np.copy, guarantee="device")
+def copy(a: ShardedArray, order: str = "K", subok: bool = False) -> ShardedArray:
+    return astype(a, a.dtype)
+
+
+@operation(np.where, guarantee="device")
+def where(condition: Any, x: Any = _UNSET, y: Any = _UNSET) -> ShardedArray:
+    if y is _UNSET:
+        raise unsupported("numpy.where with one argument")
+    operands = [as_operand(value) for value in (condition, x, y)]
+    dtype = np.result_type(*(getattr(operand, "dtype", operand) for operand in operands[1:]))
+    xp = mesh_of(operands)._xp
+
+    def choose(mask: Any, *choices: Any) -> Any:
+        return xp.where(xp.asarray(_in_dtype(mask, _BOOL, xp)), *(_in_dtype(each, dtype, xp) for each in choices))
+
+    return apply(catalog.elementwise(3), choose, *operands)
+
+
+@operation(np.clip, guarantee="device")
+def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    """`minimum(maximum(a, low), high)`."""
+    low, high = a_min if min is None else min, a_max if max is None else max
+    result = as_operand(a)
+    if getattr(result, "dtype", _BOOL).kind in "iu":
+        # As in NumPy, a Python integer beyond the dtype's range does not clip.
+        limits = np.iinfo(result.dtype)
+        low = None if type(low) is int and low <= limits.min else low
+        high = None if type(high) is int and high >= limits.max else high
+    if low is not None and high is not None:
+        result, low = np.maximum(result, low), None
+    if low is None and high is None:
+        return np.positive(result, out=out)
+    return np.minimum(result, high, out=out) if low is None else np.maximum(result, low, out=out)
