@@ -1,0 +1,29 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/has-demo
+	$(BIN)/python examples/compare_ranks.py $(ARGS)
+
+test: $(VENV)/has-test
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+# mypy does not follow the mapping of folders to packages, so it checks a built copy.
+lint: $(VENV)/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build
+	$(BIN)/python -m pip install --quiet --no-deps --target build/site .
+	cd build/site && $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml -p spmd
+
+bench: $(VENV)/has-bench
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[mpich,$*]"
+	touch $@

@@ -1,0 +1,33 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+
+pytest.register_assert_rewrite("oracles", "layouts", "jobs")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="where the arrays live")
+    parser.addoption("--compile-for-gpu", action="store_true", help="also compile every GPU kernel")
+    parser.addoption("--examples", type=int, default=60, help="cases for each property-based test")
+
+
+def pytest_configure(config):
+    os.environ["SPMD_DEVICE"] = config.getoption("--device")
+    # Real ranks must all try the same cases, so they do not shrink a failing one.
+    phases = [Phase.explicit, Phase.generate] if "EXPECTED_RANKS" in os.environ else list(Phase)
+    settings.register_profile(
+        "spmd",
+        max_examples=config.getoption("--examples"),
+        derandomize=True,
+        deadline=None,
+        database=None,
+        phases=phases,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("spmd")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("nvrtc") and not item.config.getoption("--compile-for-gpu"):
+        pytest.skip("needs --compile-for-gpu")

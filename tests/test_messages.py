@@ -1,0 +1,71 @@
+"""What is sent, and how in-process ranks fail."""
+
+import numpy as np
+import pytest
+from layouts import on_mesh
+from traffic import traffic
+
+import spmd
+from spmd import Partial, Shard
+
+
+def test_any_over_a_sharded_axis_is_a_max_on_bytes():
+    def on_rank(mesh):
+        result = spmd.zeros((4, 6, 8), bool, mesh=mesh, placements=[Shard(1)]).any(axis=1)
+        assert (result.shape, result.placements) == ((4, 8), (Partial("any"),))
+        share = result._pending.share
+        assert (share.reducer.merge, share.tally.words.dtype) == (np.maximum, np.uint8)
+
+    on_mesh(2, on_rank)
+
+
+def test_local_work_sends_nothing():
+    def on_rank(mesh):
+        with traffic(mesh) as sent:
+            x = spmd.random.Generator(0).random((4, 8, 6), mesh=mesh, placements=[Shard(0)])
+            result = (x.T.T * np.arange(6) > 0.5).any(axis=1)
+            repr(x.sum()), str(x), x.shape, x.local_slices
+        assert (result.shape, result.placements, sent.messages) == ((4, 6), (Shard(0),), 0)
+
+    on_mesh(2, on_rank)
+
+
+@pytest.mark.parametrize(("ranks", "rounds"), [(2, 1), (8, 3), (64, 6)])
+def test_small_results_resolve_in_one_round(ranks, rounds):
+    def on_rank():
+        x = spmd.ones((64, 3), mesh=(mesh := spmd.Mesh(device="cpu")))
+        pieces = spmd.from_local(np.ones(2), mesh, [Partial("sum")])
+        with traffic(mesh) as sent:
+            results = spmd.resolve(x.sum(), x.max(0), x.mean(0), x.all(), pieces)
+        assert [each.local.tolist() for each in results] == [192, [1] * 3, [1] * 3, True, [ranks] * 2]
+        return sent.messages
+
+    assert spmd.simulate(on_rank, ranks) == [rounds] * ranks
+
+
+def test_a_large_allreduce_sends_what_a_ring_would():
+    def on_rank(mesh):
+        with traffic(mesh) as sent:
+            spmd.Communicator().allreduce(np.ones(400_000))
+        assert sent.bytes < 1.01 * 2 * 3 / 4 * 3_200_000
+
+    on_mesh(4, on_rank)
+
+
+def test_simulate_raises_the_failing_ranks_own_error():
+    def on_rank(mesh):
+        if mesh.rank == 1:
+            raise KeyError("the cause")
+        float(spmd.ones(9, mesh=mesh).sum())
+
+    with pytest.raises(KeyError, match="the cause"):
+        on_mesh(5, on_rank)
+
+
+def test_a_collective_on_one_rank_names_the_line():
+    def on_rank(mesh):
+        total = spmd.ones(9, mesh=mesh).sum()
+        return float(total) if mesh.rank == 0 else None
+
+    with pytest.raises(spmd.CollectiveError, match=r"test_messages.py:\d+. This is a collective: all ranks must"):
+        on_mesh(3, on_rank)
