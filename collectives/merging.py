@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..kernels.devices import Array, module_of, on_gpu
+from ..kernels.devices import Array, module_of
 from ..kernels.digits import Window
 from ..kernels.reducer import Reducer, Tally
 from ..kernels.reducers import reducer_for
@@ -85,9 +85,7 @@ def _merge_by_slices(group: Group, call: str, share: Share) -> Array:
     return values
 
 
-def reduce_pieces(
-    group: Group, op: str, piece: Array, out: Array, parts: dict[int, slice], gather: bool
-) -> None:
+def reduce_pieces(group: Group, op: str, piece: Array, out: Array, parts: dict[int, slice], gather: bool) -> None:
     """Reduces flat pieces elementwise, among ranks that have agreed to. Each does its own of the `parts`.
 
     With `gather`, `out` gets all results, and may be `piece` itself; otherwise it gets this rank's part.
@@ -100,7 +98,9 @@ def reduce_pieces(
     longest = max(part.stop - part.start for part in parts.values())
     terms = xp.empty((len(parts), min(step, longest)), piece.dtype)
     for offset in range(0, max(longest, 1), step):
-        now = {peer: slice(part.start + offset, min(part.start + offset + step, part.stop)) for peer, part in parts.items()}
+        now = {
+            peer: slice(part.start + offset, min(part.start + offset + step, part.stop)) for peer, part in parts.items()
+        }
         arrived = terms[:, : len(piece[now[group.rank]])]
         group.exchange([(peer, piece[part]) for peer, part in now.items()], list(zip(now, arrived)), gpu)
         reduced = reducer.reduce(arrived)
@@ -127,7 +127,14 @@ def piece_share(op: str, piece: Array, ranks: Sequence[int], largest: int) -> Sh
 
 
 def allreduce(
-    group: Group, call: str, op: str, piece: Array, ranks: Sequence[int], largest: int, serial: int = 0, out: Array = None
+    group: Group,
+    call: str,
+    op: str,
+    piece: Array,
+    ranks: Sequence[int],
+    largest: int,
+    serial: int = 0,
+    out: Array = None,
 ) -> Array:
     """A collective: the elementwise reduction of the pieces of `ranks`. None has over `largest` elements.
 

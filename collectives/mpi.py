@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-import atexit
 import os
+import time
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 
+from .errors import RankGoneError, users_line
 from .group import Group
 from .transport import GOODBYE, HEADER_BYTES, PAYLOAD_BYTES, Messages, Transport, partners
 
@@ -17,6 +20,7 @@ _NOTE_TAG, _DATA_TAG = 0, 1
 # Some MPI libraries count bytes in 32 bits.
 _LONGEST_MESSAGE = 1 << 30
 _POLLS_BEFORE_YIELDING = 20
+_SECONDS_BETWEEN_LOOKS = 0.5
 
 
 def _wait(done: Callable[[], Any]) -> None:
@@ -28,13 +32,49 @@ def _wait(done: Callable[[], Any]) -> None:
             os.sched_yield()
 
 
+def _ended_name(world_rank: int) -> str:
+    return f"spmd-rank-{world_rank}-has-ended"
+
+
+def _world_ranks(comm: MPI.Intracomm) -> tuple[int, ...]:
+    members, everyone = comm.Get_group(), MPI.COMM_WORLD.Get_group()
+    ranks = tuple(members.Translate_ranks(None, everyone))
+    members.Free()
+    everyone.Free()
+    return ranks
+
+
+def _duplicate(comm: MPI.Intracomm) -> MPI.Intracomm:
+    """Until this is done there is no private channel, so a rank that has ended says so by MPI's name service."""
+    duplicate, request = comm.Idup()
+    members = _world_ranks(comm)
+    next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+
+    def done() -> bool:
+        nonlocal next_look
+        if time.monotonic() > next_look:
+            next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+            for peer, _, _ in partners(comm.rank, comm.size):
+                with suppress(MPI.Exception):
+                    MPI.Lookup_name(_ended_name(members[peer]))
+                    # A rank that joined and then ended has already sent its part.
+                    if not any(request.Test() or time.sleep(0.001) for _ in range(1000)):
+                        raise RankGoneError(
+                            f"rank {peer} has ended, but rank {comm.rank} waits for it to make a mesh or a "
+                            f"Communicator at {users_line()}. This is a collective: all ranks must call it"
+                        )
+        return request.Test()
+
+    _wait(done)
+    return duplicate
+
+
 class MpiTransport(Transport):
     has_processes = True
 
     def __init__(self, comm: MPI.Intracomm) -> None:
         # A private communicator keeps these messages apart from the program's own.
-        self.comm, duplicating = comm.Idup()
-        _wait(duplicating.Test)
+        self.comm = _duplicate(comm)
         self.comm.Set_errhandler(MPI.ERRORS_RETURN)
         self.rank, self.size = self.comm.rank, self.comm.size
         self._inbox = bytearray(HEADER_BYTES + PAYLOAD_BYTES)
@@ -86,25 +126,28 @@ _transports: list[MpiTransport] = []
 def group_of(comm: Any) -> Group:
     if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:
         raise TypeError(f"comm must be an mpi4py intracommunicator that this rank belongs to, not {comm!r}")
-    members, everyone = comm.Get_group(), MPI.COMM_WORLD.Get_group()
-    key = tuple(members.Translate_ranks(None, everyone))
-    members.Free()
-    everyone.Free()
+    key = _world_ranks(comm)
     if key not in _groups:
         _transports.append(MpiTransport(comm))
         _groups[key] = Group(_transports[-1])
     return _groups[key]
 
 
-def _leave(*_: Any) -> None:
-    transports = _transports.copy()
-    _transports.clear()
-    if transports and not MPI.Is_finalized():
-        goodbyes = [request for transport in transports for request in transport.say_goodbye()]
-        _wait(lambda: all([transport.hear_goodbyes() for transport in transports]))
-        _wait(lambda: MPI.Request.Testall(goodbyes))
+def leave() -> None:
+    """Tells the other ranks that this one has ended, and waits until they have too."""
+    if not MPI.Is_finalized():
+        _leave_once()
 
 
-atexit.register(_leave)
+@cache
+def _leave_once() -> None:
+    # Not every launcher has a name service.
+    with suppress(MPI.Exception):
+        MPI.Publish_name(_ended_name(MPI.COMM_WORLD.rank), "ended")
+    goodbyes = [request for transport in _transports for request in transport.say_goodbye()]
+    _wait(lambda: all([transport.hear_goodbyes() for transport in _transports]))
+    _wait(lambda: MPI.Request.Testall(goodbyes))
+
+
 # MPI deletes this attribute first when a program calls `MPI.Finalize()` itself.
-MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=_leave), None)
+MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: leave()), None)

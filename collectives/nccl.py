@@ -42,7 +42,9 @@ class NcclTransport:
     def allreduce(self, words: Array, merge: np.ufunc) -> None:
         """In place, on contiguous integers."""
         stream = cupy.cuda.get_current_stream().ptr
-        self._comm.allReduce(words.data.ptr, words.data.ptr, words.size, self._types[words.dtype], self._ops[merge], stream)
+        self._comm.allReduce(
+            words.data.ptr, words.data.ptr, words.size, self._types[words.dtype], self._ops[merge], stream
+        )
 
 
 def connect(group: Group) -> NcclTransport | None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import sys
 import traceback
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache
 from types import TracebackType
@@ -18,6 +20,7 @@ simulated_world: ContextVar[Group | None] = ContextVar("simulated_world", defaul
 # What Open MPI, MPICH and Slurm's `srun` tell each process.
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
+_RANK_PROCESS = "SPMD_RANK_PROCESS"
 
 
 def _first_set(names: tuple[str, ...]) -> str | None:
@@ -33,6 +36,13 @@ def _running_mpi() -> Any:
     """mpi4py's `MPI`, if anyone has started it."""
     mpi = sys.modules.get("mpi4py.MPI")
     return mpi if mpi and mpi.Is_initialized() and not mpi.Is_finalized() else None
+
+
+def _job_size() -> int:
+    """A rank's child processes inherit the launcher's variables, but must not start MPI unasked."""
+    if mpi := _running_mpi():
+        return int(mpi.COMM_WORLD.size)
+    return _launched_size() if os.environ.get(_RANK_PROCESS) == str(os.getpid()) else 1
 
 
 def group_for(comm: Any = None) -> Group:
@@ -60,13 +70,15 @@ def _world() -> Group:
     return group_for(MPI.COMM_WORLD)
 
 
-def end_job_on_uncaught_errors() -> None:
-    """Without this, the other ranks would wait for ever for a rank that has failed."""
+def watch_for_the_end() -> None:
+    """Without this, the other ranks would wait for ever for a rank that has failed or ended."""
+    if _launched_size() > 1:
+        os.environ.setdefault(_RANK_PROCESS, str(os.getpid()))
+    atexit.register(_leave, os.getpid())
     usual_hook = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        mpi = _running_mpi()
-        size = mpi.COMM_WORLD.size if mpi else _launched_size()
+        mpi, size = _running_mpi(), _job_size()
         if size == 1:
             return usual_hook(kind, error, trace)
         rank = mpi.COMM_WORLD.rank if mpi else os.environ.get(_first_set(_RANK_VARIABLES) or "", "?")
@@ -81,6 +93,15 @@ def end_job_on_uncaught_errors() -> None:
             os._exit(1)
 
     sys.excepthook = hook
+
+
+def _leave(process: int) -> None:
+    """Starts MPI if need be, since launchers do not notice a rank that ends well before MPI has started."""
+    if process == os.getpid() and _job_size() > 1:
+        with suppress(ImportError, RuntimeError):
+            from .mpi import leave
+
+            leave()
 
 
 def abort(status: int) -> None:

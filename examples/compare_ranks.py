@@ -7,7 +7,7 @@ from pathlib import Path
 from tabulate import tabulate
 
 SCRIPT = Path(__file__).with_name("field_stats.py")
-COLUMNS = ["fingerprint", "ensemble sum, spmd", "ensemble sum, NumPy + Allreduce"]
+COLUMNS = ["fingerprint", "summed anomaly, spmd", "summed anomaly, NumPy + Allreduce"]
 
 rows = []
 for ranks in (1, 2, 3, 4):

@@ -61,8 +61,8 @@ def main():
     noise = rng.uniform(-25, 25, (MEMBERS, *height.shape), np.float32, mesh=mesh, placements=placements)
     ensemble = height + noise
     land_share = (ensemble > 0).mean(axis=(1, 2))
-    weighted = ensemble * area
-    total = weighted.sum()
+    anomaly = (ensemble - mean) * area
+    total = anomaly.sum()
 
     spmd.print(f"grid: {height.shape[0]} x {height.shape[1]} on mesh {mesh.shape}, {mesh.device}")
     spmd.print("area-weighted mean:", mean)
@@ -70,8 +70,8 @@ def main():
     spmd.print("lowest and highest:", lowest, highest)
     spmd.print("any land, all finite:", any_land, all_finite)
     spmd.print(f"share of land in {MEMBERS} perturbed members: from", land_share.min(), "to", land_share.max())
-    spmd.print(f"ensemble sum, spmd: {total:.17g}")
-    spmd.print(f"ensemble sum, NumPy + Allreduce: {plain_sum(weighted):.17g}")
+    spmd.print(f"summed anomaly, spmd: {total:.17g}")
+    spmd.print(f"summed anomaly, NumPy + Allreduce: {plain_sum(anomaly):.17g}")
     results = [mean, zonal, lowest, highest, any_land, all_finite, ensemble, land_share, total]
     spmd.print("fingerprint:", spmd.fingerprint([int(spmd.fingerprint(each), 16) >> 1 for each in results]))
 

@@ -46,7 +46,7 @@ def _uniform_values(dtype: np.dtype, scaled: bool) -> Callable[..., Any]:
 
     def four_values(words: Words, low: Number, span: Number) -> Any:
         first, second = scale(unit_float32(words[0]), low, span), scale(unit_float32(words[1]), low, span)
-        return first, second, scale(unit_float32(words[2]), low, span), scale(unit_float32(words[3]), low, span)
+        return (first, second, scale(unit_float32(words[2]), low, span), scale(unit_float32(words[3]), low, span))
 
     def two_values(words: Words, low: Number, span: Number) -> Any:
         first = scale(unit_float64(words[0], words[1]), low, span)
@@ -85,7 +85,9 @@ def draw_kernel(dtype: np.dtype, values_of: Callable[..., Any]) -> Kernel:
                 calls = min(stop_call - call, stream.subsequences - subsequence)
                 target = out + (offset + (call << shift) - first)
                 for index in range(lane(), calls, lanes()):
-                    store_vector(target + index * per_call, values_of(_call(stream, advance, subsequence + index), p, q))
+                    store_vector(
+                        target + index * per_call, values_of(_call(stream, advance, subsequence + index), p, q)
+                    )
                 call += calls
                 advance += 1
 

@@ -102,9 +102,7 @@ class Extreme(Reducer):
 
     def _fold(self, array: Array, finish: Finish) -> Array:
         out = module_of(array).empty(kept_shape(array.shape, self.axes), finish.dtype)
-        return by_outputs(
-            self._from_values, [array], self.axes, out, lambda *part: self._run(finish, *part[:3])
-        )
+        return by_outputs(self._from_values, [array], self.axes, out, lambda *part: self._run(finish, *part[:3]))
 
     def reduce(self, *operands: Array) -> Array:
         shape = kept_shape(operands[0].shape, self.axes)

@@ -51,5 +51,7 @@ def block_hash(block: Array, shape: tuple[int, ...], box: tuple[slice, ...]) -> 
     largest = np.array(np.inf, block.dtype).view(word) if block.dtype.kind == "f" else np.iinfo(word).max
     runs, starts = runs_of(shape, box, xp)
     total = xp.zeros(1, _UINT64)
-    hash_kernel(word).run(min(runs.jobs, 8192), total, block, block if starts is None else starts, runs, np.uint64(largest))
+    hash_kernel(word).run(
+        min(runs.jobs, 8192), total, block, block if starts is None else starts, runs, np.uint64(largest)
+    )
     return int(total[0])

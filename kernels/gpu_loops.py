@@ -87,7 +87,9 @@ def fold_kernel(fold: Fold, finish: Finish) -> Kernel:
                 store(states + thread(), BLOCK, state)
             sync_block()
             if way < ways:
-                state = merge(state, load(states + (thread() + ways * (1 if tiling.along_depth else tiling.width)), BLOCK))
+                state = merge(
+                    state, load(states + (thread() + ways * (1 if tiling.along_depth else tiling.width)), BLOCK)
+                )
             sync_block()
         outputs = tiling.outer * tiling.inner
         if way == 0 and column < tiling.width and first + column < outputs:
@@ -99,7 +101,7 @@ def fold_kernel(fold: Fold, finish: Finish) -> Kernel:
 @cache
 def absorb_kernel(term: Term) -> Kernel:
     """Adds every output's terms to its wide accumulator, for tiles at most `WARP` wide."""
-    start, fold_batch, deposit_term, paired = term.fold.start, _batch_folding(term.fold), term.deposit, term.paired
+    start, fold_batch, deposit_term, paired = (term.fold.start, _batch_folding(term.fold), term.deposit, term.paired)
     shared_size = term.window.words * WARP
 
     def deposit_cascade(sink: Sink, state: Cascade) -> None:

@@ -8,7 +8,8 @@ from typing import Any
 
 import cupy
 import numpy as np
-from cupy._core.core import assemble_cupy_compiler_options
+from cuda.pathfinder import find_nvidia_header_directory
+from cupy._core import core
 from cupyx.jit import _compile, _cuda_types
 from cupyx.jit._internal_types import BuiltinFunc, Constant, Data
 
@@ -17,7 +18,7 @@ from .compiler import Kernel, Parameter, link
 from .intrinsics import BLOCK, WARP
 
 # CuPy's defaults flush float32 subnormals to zero and fuse multiplies with adds. Both change bits.
-_IEEE_OPTIONS = ("--ftz=false", "--fmad=false")
+_OPTIONS = ("--ftz=false", "--fmad=false", "--std=c++17", "--device-as-default-execution-space")
 _INT64 = _cuda_types.Scalar(np.int64)
 _VOID = _cuda_types.void
 
@@ -50,7 +51,8 @@ def _record_type(record: Any) -> Any:
     return type(record.__name__, (_cuda_types.TypeBase,), members)()
 
 
-_RECORD = "template <int size> struct Record { long long at[size]; };\n"
+_PREAMBLE = "".join(f"#include <{header}>\n" for header in core._cupy_header_list)
+_PREAMBLE += "template <int size> struct Record { long long at[size]; };\n"
 
 
 class _Builtin(BuiltinFunc):
@@ -111,9 +113,7 @@ _INTRINSICS = {
     "bit_length": _expression("64ll - __clzll({})", _INT64),
     "real_part": _by_dtype(complex64=("{}.real()", "f4"), complex128=("{}.real()", "f8")),
     "imag_part": _by_dtype(complex64=("{}.imag()", "f4"), complex128=("{}.imag()", "f8")),
-    "make_complex": _by_dtype(
-        float32=("complex<float>({}, {})", "c8"), float64=("complex<double>({}, {})", "c16")
-    ),
+    "make_complex": _by_dtype(float32=("complex<float>({}, {})", "c8"), float64=("complex<double>({}, {})", "c16")),
     "scratch": _Builtin(_scratch),
     "accumulate": _expression("(void)atomicAdd((unsigned long long*){}, (unsigned long long){})", _VOID),
     "raise_to": _expression("(void)atomicMax({}, (long long){})", _VOID),
@@ -147,7 +147,7 @@ def _ufunc_routine(name: str) -> _Builtin:
         named += [(f"out{index}", dtype) for index, dtype in enumerate(op.out_types)]
         declared = [f"{_cuda_types.Scalar(dtype)} {variable}" for variable, dtype in named]
         typedefs = "".join(f"typedef {declaration}_type; " for declaration in declared)
-        env.generated.add_code('#include <cupy/math_constants.h>\n' + ufunc._preamble)
+        env.generated.add_code("#include <cupy/math_constants.h>\n" + ufunc._preamble)
         env.generated.add_code(
             f"__device__ {outputs[int(output)]} routine({', '.join(declared[: ufunc.nin])}) {{\n"
             f"{typedefs}{'; '.join(declared[ufunc.nin :])};\n{op.routine};\nreturn out{output};\n}}"
@@ -191,12 +191,14 @@ def build(kernel: Kernel, architecture: str) -> tuple[str, bytes]:
         map(_cuda_type, kernel.parameters),
         _VOID,
     )
-    source = _RECORD + transpiled.code
+    source = _PREAMBLE + transpiled.code
     with locked_entry(f"{source}{architecture}{cupy.__version__}{cupy.cuda.nvrtc.getVersion()}") as path:
         if path and path.exists():
             return transpiled.func_name, path.read_bytes()
-        options = assemble_cupy_compiler_options(transpiled.options + _IEEE_OPTIONS)
-        code, _ = cupy.cuda.compiler.compile_using_nvrtc(source, options, architecture)
+        folders = core._get_header_dir_path(), find_nvidia_header_directory("cudart")
+        includes = (*core._get_cccl_include_options(), *(f"-I{folder}" for folder in folders if folder))
+        options = (*transpiled.options, *_OPTIONS, *includes, f"-arch=sm_{architecture}")
+        code, _ = cupy.cuda.compiler._NVRTCProgram(source, method="cubin").compile(options)
         if path:
             unfinished = path.with_suffix(".part")
             unfinished.write_bytes(code)

@@ -76,7 +76,9 @@ def run_fold(
         arguments = divisor_arguments(divisor, out)
         return cpu_loops.fold_kernel(fold, finish).cpu(out, operands[0], operands[-1], tiled_for_cpu(loops), *arguments)
     tiling = tiled_for_gpu(loops, BLOCK, False)
-    gpu_loops.fold_kernel(fold, finish).gpu(tiling.blocks, out, operands[0], operands[-1], tiling, *divisor_arguments(divisor, out))
+    gpu_loops.fold_kernel(fold, finish).gpu(
+        tiling.blocks, out, operands[0], operands[-1], tiling, *divisor_arguments(divisor, out)
+    )
     return True
 
 

@@ -36,9 +36,7 @@ class Term:
         return self.value is None
 
 
-def _single(
-    value: Callable[..., float], operands: tuple[np.dtype, ...], window: Window, narrow: bool
-) -> Term:
+def _single(value: Callable[..., float], operands: tuple[np.dtype, ...], window: Window, narrow: bool) -> Term:
     """A term that fits one double. A narrow one leaves so many bits spare that one level mostly does."""
 
     def step(state: Cascade, a: Number, b: Number, position: int) -> Cascade:

@@ -27,9 +27,7 @@ def ravel(coords: Sequence[int], shape: Sequence[int]) -> int:
 @lru_cache(maxsize=1024)
 def ranks_along(mesh: tuple[int, ...], mesh_axes: tuple[int, ...], rank: int) -> tuple[int, ...]:
     """The ranks whose coordinates differ from `rank`'s only on `mesh_axes`, in order."""
-    choices = [
-        range(mesh[axis]) if axis in mesh_axes else (coord,) for axis, coord in enumerate(unravel(rank, mesh))
-    ]
+    choices = [range(mesh[axis]) if axis in mesh_axes else (coord,) for axis, coord in enumerate(unravel(rank, mesh))]
     return tuple(ravel(coords, mesh) for coords in product(*choices))
 
 

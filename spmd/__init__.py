@@ -3,7 +3,7 @@
 from . import random, reductions, rules, ufuncs, views  # noqa: F401 (importing registers their operations)
 from .array import ShardedArray
 from .collectives import CollectiveError, Communicator, simulate
-from .collectives.world import end_job_on_uncaught_errors
+from .collectives.world import watch_for_the_end
 from .creation import arange, empty, full, linspace, ones, zeros
 from .distribution import distribute, from_local
 from .inspection import fingerprint, print
@@ -35,4 +35,4 @@ __all__ = [
     "zeros",
 ]
 
-end_job_on_uncaught_errors()
+watch_for_the_end()

@@ -28,7 +28,18 @@ def _method(key: Any) -> Callable[..., Any]:
 
 
 def _opts_out(other: object) -> bool:
-    return other is None or isinstance(other, str) or getattr(other, "__array_ufunc__", True) is None
+    return other is None or isinstance(other, str) or getattr(type(other), "__array_ufunc__", True) is None
+
+
+class _OnlyOnTheClass:
+    """NumPy looks for `__array_ufunc__` on the class. Masked arrays look on the instance, and hand over
+    `masked * sharded` only if they find None there."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
+
+    def __get__(self, instance: object, owner: type) -> Callable[..., Any] | None:
+        return self._method if instance is None else None
 
 
 def _unary(ufunc: np.ufunc) -> Callable[[ShardedArray], ShardedArray]:
@@ -62,7 +73,7 @@ class ShardedArray:
     """
 
     __slots__ = ("__weakref__", "_block", "_is_result", "_layout", "_mesh", "_pending")
-    # Above masked arrays and CuPy's, which would otherwise not hand over `their_array * sharded`.
+    # Above CuPy's arrays, which would otherwise not hand over `their_array * sharded`.
     __array_priority__ = 1000
     __hash__ = None  # type: ignore[assignment]
 
@@ -185,7 +196,8 @@ class ShardedArray:
 
     def __repr__(self) -> str:
         state = "pending, " if self._pending else "" if self.ndim else f"{self._block}, "
-        return f"ShardedArray({state}shape={self.shape}, dtype={self.dtype}, placements={self.placements}, {self._mesh})"
+        layout = f"placements={self.placements}, {self._mesh}"
+        return f"ShardedArray({state}shape={self.shape}, dtype={self.dtype}, {layout})"
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         raise TypeError("a sharded array does not turn into a NumPy array unasked: call `.gather()` on all ranks")
@@ -195,6 +207,7 @@ class ShardedArray:
             raise unsupported(f"{function.__module__}.{function.__name__}")
         return IMPLEMENTATIONS[function](*arguments, **options)
 
+    @_OnlyOnTheClass
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         if method == "__call__":
             return IMPLEMENTATIONS[np.ufunc](ufunc, *operands, **options)

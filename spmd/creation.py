@@ -116,7 +116,9 @@ def arange(
     dtype = checked_dtype(dtype)
     ends = [np.asarray(each).item() for each in (start, stop, step)]
     exact = all(isinstance(each, int) for each in ends)
-    mesh, layout = new_layout(len(range(*ends)) if exact else max(math.ceil((stop - start) / step), 0), mesh, placements, like)
+    mesh, layout = new_layout(
+        len(range(*ends)) if exact else max(math.ceil((stop - start) / step), 0), mesh, placements, like
+    )
     # As NumPy does: two values are cast to the dtype, and their difference gives the others.
     first_two = np.array([start, start + step if layout.shape[0] > 1 else start], dtype)
     working = first_two.astype(np.float32 if dtype == np.float16 else dtype)

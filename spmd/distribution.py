@@ -112,7 +112,9 @@ def from_local(block: Any, mesh: Mesh, placements: Placements) -> ShardedArray:
 
     shapes, described = zip(*mesh._group.share_outcome("from_local", describe))
     if len(set(described)) > 1:
-        raise ValueError("from_local needs blocks of one dtype and dimension, and equal placements:" + by_rank(described))
+        raise ValueError(
+            "from_local needs blocks of one dtype and dimension, and equal placements:" + by_rank(described)
+        )
     layout = Layout.from_blocks(shapes, mesh.shape, placements)
     if layout.partial_op is None:
         return created(mesh, layout, block)

@@ -46,7 +46,9 @@ class _Shown:
             return
         edge = options["edgeitems"]
         # One more than the edges, for NumPy to leave out.
-        shown = [np.r_[: edge + 1, length - edge : length] if length > 2 * edge else np.arange(length) for length in x.shape]
+        shown = [
+            np.r_[: edge + 1, length - edge : length] if length > 2 * edge else np.arange(length) for length in x.shape
+        ]
         cuts = [np.searchsorted(indices, old).tolist() for indices, old in zip(shown, x._layout.cuts)]
         layout = Layout([len(indices) for indices in shown], x._mesh.shape, x.placements, cuts)
         own = [indices[new] - old.start for indices, new, old in zip(shown, layout.box(x._mesh.rank), x.local_slices)]

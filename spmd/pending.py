@@ -35,7 +35,7 @@ class PendingTally(Pending):
     __slots__ = ("call", "serial", "shape", "share")
 
     def __init__(self, call: str, serial: int, share: Share, shape: tuple[int, ...]) -> None:
-        self.call, self.serial, self.share, self.shape, self.dtype = call, serial, share, shape, share.reducer.dtype
+        self.call, self.serial, self.share, self.shape, self.dtype = (call, serial, share, shape, share.reducer.dtype)
 
     def settle(self, array: ShardedArray) -> None:
         (values,) = merge(array._mesh._group, self.call, [self.share], self.serial)
@@ -75,7 +75,9 @@ def _fill(array: ShardedArray, block: Array) -> None:
 
 def with_value(mesh: Mesh, layout: Layout, block: Array) -> ShardedArray:
     """An array in `layout`, Partial or not, from this rank's block of its final values."""
-    return ShardedArray(mesh, layout, None, Pending(block)) if layout.partial_axes else ShardedArray(mesh, layout, block)
+    return (
+        ShardedArray(mesh, layout, None, Pending(block)) if layout.partial_axes else ShardedArray(mesh, layout, block)
+    )
 
 
 def resolve(*arrays: Any) -> tuple[Any, ...]:

@@ -78,7 +78,9 @@ class Generator:
     def _stream(self, subsequences: int, calls: int) -> draws.Stream:
         """Where a draw of `calls` Philox calls starts. The generator moves past it."""
         domain = self._owner.rank + 1 if self._owner else 0
-        stream = draws.Stream(_signed(self._seed), _signed(self._position), _signed(domain << _DOMAIN_SHIFT), subsequences)
+        stream = draws.Stream(
+            _signed(self._seed), _signed(self._position), _signed(domain << _DOMAIN_SHIFT), subsequences
+        )
         self._position += ceil_div(calls, subsequences)
         return stream
 
@@ -152,7 +154,9 @@ class Generator:
     ) -> Any:
         """`low + (high - low) * random()`, each step rounded to `dtype`. The ends may be arrays."""
         dtype = _float_dtype(dtype)
-        low, high = (end.astype(dtype) if hasattr(end, "astype") else dtype.type(end) for end in map(as_operand, (low, high)))
+        low, high = (
+            end.astype(dtype) if hasattr(end, "astype") else dtype.type(end) for end in map(as_operand, (low, high))
+        )
         with np.errstate(over="ignore", invalid="ignore"):
             span = high - low
         if not np.all(np.isfinite(span)):

@@ -69,7 +69,9 @@ def plan_reduction(
 
 def plan_for(name: str, op: str, reducer: Reducer, keepdims: bool, mesh: Mesh, operands: Sequence[Operand]) -> Plan:
     sizes = reducer.full_bytes, reducer.usual_bytes
-    return plan_reduction(name, op, reducer.axes, keepdims, sizes, reducer.dtype, mesh.rank, *layouts_of(mesh, operands))
+    return plan_reduction(
+        name, op, reducer.axes, keepdims, sizes, reducer.dtype, mesh.rank, *layouts_of(mesh, operands)
+    )
 
 
 def planned_blocks(plan: Plan, mesh: Mesh, operands: Sequence[Operand]) -> list[Array]:
@@ -84,7 +86,9 @@ def run(plan: Plan, reducer: Reducer, mesh: Mesh, blocks: Sequence[Array]) -> Sh
     if len(plan.ranks) > 1:
         tally = reducer.absorb(*blocks, full=travels_with_header(plan.full_bytes))
         share = Share(reducer, tally, plan.ranks, plan.full_bytes)
-        return ShardedArray(mesh, plan.output, None, PendingTally(plan.call, mesh._group.next_serial(), share, plan.result_shape))
+        return ShardedArray(
+            mesh, plan.output, None, PendingTally(plan.call, mesh._group.next_serial(), share, plan.result_shape)
+        )
     block = reducer.reduce(*blocks).reshape(plan.result_shape)
     if plan.computed is not plan.output:
         block = move(mesh, block, plan.computed.resolved(), plan.output.resolved())

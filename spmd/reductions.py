@@ -25,7 +25,9 @@ def sum_(a: ShardedArray, axis: Any = None, *, keepdims: bool = False, out: None
 def mean(a: ShardedArray, axis: Any = None, *, keepdims: bool = False) -> ShardedArray:
     axes, dtype = checked_axes(axis, a.ndim), a.dtype
     count = prod(a.shape[axis] for axis in axes)
-    return reduce("mean", "sum", reducer_for("sum", dtype, dtype if dtype.kind in "fc" else _FLOAT64, axes, count), keepdims, a)
+    return reduce(
+        "mean", "sum", reducer_for("sum", dtype, dtype if dtype.kind in "fc" else _FLOAT64, axes, count), keepdims, a
+    )
 
 
 def _extreme(op: str, a: ShardedArray, axis: Any, keepdims: bool) -> ShardedArray:

@@ -100,7 +100,13 @@ def check(function, expected, arrays, array_layouts, style=0):
 def check_anywhere(data, function, expected, *arrays):
     """As `check`, on a drawn mesh with drawn layouts and strides."""
     mesh = data.draw(meshes)
-    check(function, expected, arrays, [data.draw(layouts(array.shape, mesh)) for array in arrays], data.draw(st.integers(0, 3)))
+    check(
+        function,
+        expected,
+        arrays,
+        [data.draw(layouts(array.shape, mesh)) for array in arrays],
+        data.draw(st.integers(0, 3)),
+    )
 
 
 def check_on_ranks(function, expected, *arrays):

@@ -94,7 +94,9 @@ def values(seed, shape, dtype, kind="ordinary"):
     if dtype.kind == "b":
         return np.asarray(rng.random(shape) < rng.choice([0.03, 0.5, 0.97]))
     if dtype.kind in "iu":
-        low, high = (max(np.iinfo(dtype).min, -9), 9) if kind == "ordinary" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        low, high = (
+            (max(np.iinfo(dtype).min, -9), 9) if kind == "ordinary" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        )
         return np.asarray(rng.integers(low, high, shape, dtype, endpoint=True))
     info = np.finfo(dtype)
     least, signs = info.minexp - info.nmant, rng.choice([-1.0, 1.0], shape)

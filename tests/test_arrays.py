@@ -5,7 +5,18 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from layouts import RANK_COUNTS, check_anywhere, layouts, meshes, on_device, on_mesh, placement_lists, seeds, shapes, shard
+from layouts import (
+    RANK_COUNTS,
+    check_anywhere,
+    layouts,
+    meshes,
+    on_device,
+    on_mesh,
+    placement_lists,
+    seeds,
+    shapes,
+    shard,
+)
 from oracles import assert_same_bits, exact_sum, host, values
 
 import spmd
@@ -145,11 +156,21 @@ def test_replicate_to_partial_and_back(array):
 @given(st.data(), st.sampled_from([(7,), (0,), (2, 30, 7), (9, -3, -2), (0.1, 2.3, 0.07), (np.float32(1), 5), (5, 6)]))
 def test_arange(data, arguments):
     dtype = data.draw(st.sampled_from([None, np.float32, np.int32]))
-    check_anywhere(data, lambda x: spmd.arange(*arguments, dtype=dtype, mesh=x.mesh), np.arange(*arguments, dtype=dtype), np.zeros(1))
+    check_anywhere(
+        data,
+        lambda x: spmd.arange(*arguments, dtype=dtype, mesh=x.mesh),
+        np.arange(*arguments, dtype=dtype),
+        np.zeros(1),
+    )
 
 
 @real_ranks
-@given(st.data(), st.sampled_from([(0, 1), (-3.3, 1e5), (0, 5e-324), (np.float32(1), 7), (1j, 2)]), st.integers(0, 20), st.booleans())
+@given(
+    st.data(),
+    st.sampled_from([(0, 1), (-3.3, 1e5), (0, 5e-324), (np.float32(1), 7), (1j, 2)]),
+    st.integers(0, 20),
+    st.booleans(),
+)
 def test_linspace(data, ends, num, endpoint):
     expected = np.linspace(*ends, num, endpoint)
     check_anywhere(data, lambda x: spmd.linspace(*ends, num, endpoint, like=x), expected, np.zeros(num))
@@ -173,7 +194,9 @@ def test_filled_arrays(data, shape):
 @given(st.data(), shapes(), meshes, st.sampled_from([bool, np.float16, np.int32, np.complex128]))
 def test_a_fingerprint_ignores_the_layout(data, shape, mesh_shape, dtype):
     array, layout = values(1, shape, dtype, "special"), data.draw(layouts(shape, mesh_shape))
-    assert set(on_mesh(mesh_shape, lambda mesh: spmd.fingerprint(shard(array, mesh, layout, 2)))) == {spmd.fingerprint(array)}
+    assert set(on_mesh(mesh_shape, lambda mesh: spmd.fingerprint(shard(array, mesh, layout, 2)))) == {
+        spmd.fingerprint(array)
+    }
 
 
 def test_a_fingerprint_sees_values_positions_shape_and_dtype():
@@ -226,8 +249,16 @@ def test_a_replicated_block_is_read_only():
         (lambda x: spmd.distribute(None if x.mesh.rank else [1]), TypeError, "root="),
         (lambda x: x + spmd.zeros((4, 3), mesh=spmd.Mesh((1, 2))), ValueError, "different meshes"),
         (lambda x: x + np.zeros(2), ValueError, "could not be broadcast"),
-        (lambda x: spmd.from_local(on_device(np.zeros((1, 1 + x.mesh.rank))), x.mesh, [Shard(0)]), ValueError, "same length on axis 1"),
-        (lambda x: spmd.from_local(on_device(np.zeros(1, "fd"[x.mesh.rank])), x.mesh, [Shard(0)]), ValueError, "one dtype"),
+        (
+            lambda x: spmd.from_local(on_device(np.zeros((1, 1 + x.mesh.rank))), x.mesh, [Shard(0)]),
+            ValueError,
+            "same length on axis 1",
+        ),
+        (
+            lambda x: spmd.from_local(on_device(np.zeros(1, "fd"[x.mesh.rank])), x.mesh, [Shard(0)]),
+            ValueError,
+            "one dtype",
+        ),
         (lambda x: x.gather(root=2), ValueError, "root 2"),
         (lambda x: np.add(x, 1, out=np.zeros((4, 3))), TypeError, "gather"),
         (lambda x: x.astype(int).__iadd__(0.5), TypeError, "Cannot cast"),

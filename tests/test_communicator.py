@@ -79,7 +79,9 @@ def test_moving_collectives(data, ranks, row, dtype):
     def on_rank(comm):
         own = oddly_strided(on_device(blocks[comm.rank]), comm.rank)
         assert_same_bits(comm.allgather(own), np.concatenate(blocks))
-        assert_same_bits(comm.alltoall(own), np.concatenate([np.array_split(each, ranks)[comm.rank] for each in blocks]))
+        assert_same_bits(
+            comm.alltoall(own), np.concatenate([np.array_split(each, ranks)[comm.rank] for each in blocks])
+        )
         assert_same_bits(comm.broadcast(own if comm.rank == root else None, root), blocks[root])
 
     on_ranks(ranks, on_rank)
@@ -102,7 +104,11 @@ def test_big_endian_read_only_and_python_input(length):
 @pytest.mark.parametrize(
     ("odd_one", "others", "named"),
     [
-        (lambda c: c.allreduce(np.zeros((100, 64))), lambda c: c.allreduce(np.zeros((200, 64))), ["(100, 64)", "(200, 64)"]),
+        (
+            lambda c: c.allreduce(np.zeros((100, 64))),
+            lambda c: c.allreduce(np.zeros((200, 64))),
+            ["(100, 64)", "(200, 64)"],
+        ),
         (lambda c: c.allreduce(np.zeros(3, "f4")), lambda c: c.allreduce(np.zeros(3, "i4")), ["float32", "int32"]),
         (lambda c: c.allreduce(1, "max"), lambda c: c.allsum(1), ["allreduce(max)", "allsum"]),
         (lambda c: c.broadcast(1, 0), lambda c: c.broadcast(1, 1), ["root=0", "root=1"]),

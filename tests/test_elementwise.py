@@ -68,13 +68,20 @@ def test_integer_operators():
 
 
 @pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
-@given(st.data(), st.sampled_from([*REALS, np.complex64]), st.sampled_from([bool, np.float32, np.float64, np.complex128]), kinds)
+@given(
+    st.data(),
+    st.sampled_from([*REALS, np.complex64]),
+    st.sampled_from([bool, np.float32, np.float64, np.complex128]),
+    kinds,
+)
 def test_astype(data, source, target, kind):
     array = values(0, (4, 5), source, kind)
     check_anywhere(data, lambda x: x.astype(target), quietly(array.astype, target), array)
 
 
-@given(st.data(), st.sampled_from([np.exp, np.log, np.tan, np.cbrt, np.arctan2, np.power]), st.sampled_from("fd"), seeds)
+@given(
+    st.data(), st.sampled_from([np.exp, np.log, np.tan, np.cbrt, np.arctan2, np.power]), st.sampled_from("fd"), seeds
+)
 def test_math_functions_ignore_strides_and_lengths(data, ufunc, dtype, seed):
     arrays = [abs(values(seed + index, (5, 7), dtype)) for index in range(ufunc.nin)]
     arrays[-1][::2] = 0.5

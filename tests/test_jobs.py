@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from jobs import ROOT, finished, mpiexec, script, spmd_run
 
+DEMO_FINGERPRINT = "959e9e62a35a0781"
+RANK_BEFORE_MPI = "int((env := __import__('os').environ).get('PMI_RANK') or env['OMPI_COMM_WORLD_RANK'])"
 LAUNCHERS = {"spmd run": lambda ranks, path: spmd_run("-n", ranks, path, timeout=90)}
 LAUNCHERS["mpiexec"] = lambda ranks, path: mpiexec(ranks, path, timeout=90)
 launchers = pytest.mark.parametrize("launch", LAUNCHERS.values(), ids=LAUNCHERS)
@@ -52,7 +54,7 @@ def test_run_refuses_bad_arguments(arguments, cause):
 
 
 @launchers
-@pytest.mark.parametrize("start", ["spmd.Mesh().rank", "int(__import__('os').environ.get('PMI_RANK') or __import__('os').environ['OMPI_COMM_WORLD_RANK'])"], ids=["late", "early"])
+@pytest.mark.parametrize("start", ["spmd.Mesh().rank", RANK_BEFORE_MPI], ids=["late", "early"])
 def test_an_error_on_one_rank_ends_the_job(tmp_path, launch, start):
     body = f"""
         if {start} == 1:
@@ -84,16 +86,28 @@ def test_a_collective_on_one_rank_names_the_line(tmp_path, launch, ending):
 
 
 @launchers
-def test_a_rank_that_exits_before_making_a_mesh(tmp_path, launch):
-    body = """
-        from mpi4py import MPI
-        if MPI.COMM_WORLD.rank == 1:
+@pytest.mark.parametrize(
+    "rank", ["__import__('mpi4py.MPI').MPI.COMM_WORLD.rank", RANK_BEFORE_MPI], ids=["late", "early"]
+)
+def test_a_rank_that_exits_before_making_a_mesh(tmp_path, launch, rank):
+    body = f"""
+        if {rank} == 1:
             sys.exit(0)
         int(spmd.arange(9).sum())
     """
     job = launch(2, script(tmp_path, body))
     assert job.returncode != 0
     assert "rank 1 has ended" in job.stderr
+
+
+@launchers
+def test_a_ranks_child_process_is_no_rank(tmp_path, launch):
+    body = """
+        import subprocess
+        child = subprocess.run([sys.executable, "-c", "import spmd; 1 / 0"], capture_output=True, text=True)
+        spmd.print(child.stderr.splitlines()[-1], spmd.Communicator().allsum(child.returncode))
+    """
+    assert launch(2, script(tmp_path, body)).stdout == "ZeroDivisionError: division by zero 2\n"
 
 
 def test_a_launcher_of_another_mpi(tmp_path):
@@ -121,7 +135,9 @@ def test_ranks_start_together_on_a_cold_cache_then_reuse_it(tmp_path):
     stamps = []
     for _ in range(2):
         assert spmd_run("-n", 8, path, SPMD_CACHE_DIR=str(cache)).stdout == "4851.0\n"
-        stamps.append({file: file.stat().st_mtime_ns for file in cache.rglob("*") if file.is_file() and file.suffix != ".lock"})
+        stamps.append(
+            {file: file.stat().st_mtime_ns for file in cache.rglob("*") if file.is_file() and file.suffix != ".lock"}
+        )
     assert stamps[0] == stamps[1] != {}
 
 
@@ -140,13 +156,10 @@ def test_the_demo_gives_one_fingerprint():
     assert DEMO_FINGERPRINT in mpiexec(3, example).stdout
 
 
-DEMO_FINGERPRINT = "7a2365bb9a495cc7"
-
-
 def test_the_demo_on_a_users_file(tmp_path):
     field, example = np.random.default_rng(0).normal(size=(7, 5)), ROOT / "examples" / "field_stats.py"
     np.save(tmp_path / "plain.npy", field)
     np.save(tmp_path / "odd one.npy", np.asfortranarray(field.astype(">f8")))
-    plain, odd = spmd_run(example, tmp_path / "plain.npy"), spmd_run("-n", 2, example, tmp_path / "odd one.npy")
+    plain, odd = (spmd_run(example, tmp_path / "plain.npy"), spmd_run("-n", 2, example, tmp_path / "odd one.npy"))
     assert plain.stdout.splitlines()[-1] == odd.stdout.splitlines()[-1]
     assert "cannot use" in spmd_run(example, __file__).stderr

@@ -83,7 +83,9 @@ def test_a_plan_delivers_each_element_once(data, shape, mesh):
     source, target = data.draw(layouts(shape, mesh)), data.draw(layouts(shape, mesh))
     whole, ranks = np.arange(math.prod(shape)).reshape(shape), range(math.prod(mesh))
     sent = {
-        (rank, peer): whole[source.box(rank)][box] for rank in ranks for peer, box in plan_move(source, target, rank).sends
+        (rank, peer): whole[source.box(rank)][box]
+        for rank in ranks
+        for peer, box in plan_move(source, target, rank).sends
     }
     assert sum(part.size for (rank, peer), part in sent.items() if rank != peer) == elements_moved(source, target)
     for rank in ranks:
@@ -108,7 +110,13 @@ def test_a_rule_prints_as_it_was_written(line):
 
 @pytest.mark.parametrize(
     ("line", "cause"),
-    [("ij", "cannot read"), ("ii->i", "repeats"), ("i->j", "no input"), ("i->i sum(i)", "reduces"), ("i-> avg(i)", "allowed")],
+    [
+        ("ij", "cannot read"),
+        ("ii->i", "repeats"),
+        ("i->j", "no input"),
+        ("i->i sum(i)", "reduces"),
+        ("i-> avg(i)", "allowed"),
+    ],
 )
 def test_bad_rules(line, cause):
     with pytest.raises(ValueError, match=cause):

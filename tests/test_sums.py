@@ -25,7 +25,9 @@ def test_sum_and_mean_are_exact(dtype, data, shape, seed, kind, keepdims):
     array, axis = values(seed, shape, dtype, kind), data.draw(axis_choices(len(shape)))
     result_shape = np.zeros(shape).sum(axis, keepdims=keepdims).shape
     expected = tuple(exact_sum(array, axis, mean=mean).reshape(result_shape) for mean in (False, True))
-    check_anywhere(data, lambda x: (x.sum(axis, keepdims=keepdims), np.mean(x, axis, keepdims=keepdims)), expected, array)
+    check_anywhere(
+        data, lambda x: (x.sum(axis, keepdims=keepdims), np.mean(x, axis, keepdims=keepdims)), expected, array
+    )
 
 
 @given(st.data(), shapes(), seeds, kinds, st.sampled_from([bool, np.int8, np.int64, np.uint64]))
@@ -56,7 +58,9 @@ def test_long_arrays(dtype, kind):
         expected = tuple(by_integers(array, axis, mean) for mean in (False, True))
         for ranks in [REAL_RANKS] if REAL_RANKS else [1, 3]:
             layout = Layout(shape, (ranks,), [Shard(int(np.min(axis or 0)))])
-            check(lambda x, axis=axis: (x.sum(axis), x.mean(axis)), expected, [array], [layout], style * (ranks - 1) // 2)
+            check(
+                lambda x, axis=axis: (x.sum(axis), x.mean(axis)), expected, [array], [layout], style * (ranks - 1) // 2
+            )
 
 
 @pytest.mark.parametrize("odd", [np.inf, -np.inf, np.nan])

@@ -8,9 +8,9 @@ from unittest.mock import patch
 @contextmanager
 def traffic(mesh):
     transport, sent = mesh._group._transport, SimpleNamespace(messages=0, bytes=0)
-    with patch.object(transport, "swap", wraps=transport.swap) as swap:
-        with patch.object(transport, "exchange", wraps=transport.exchange) as exchange:
-            yield sent
+    swapping = patch.object(transport, "swap", wraps=transport.swap)
+    with swapping as swap, patch.object(transport, "exchange", wraps=transport.exchange) as exchange:
+        yield sent
     sizes = [len(call.args[1]) for call in swap.call_args_list if call.args[1]]
     sizes += [array.nbytes for call in exchange.call_args_list for _, array in call.args[0]]
     sent.messages, sent.bytes = len(sizes), sum(sizes)

@@ -1,0 +1,47 @@
+"""Runs the benchmarks and prints each ratio beside its target, as a Markdown table."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from tabulate import tabulate
+
+#: The rank counts on which each suite runs on the CPU. A GPU has one rank.
+SUITES = {"sums": (1, 2)}
+
+
+def duration(seconds):
+    return f"{seconds * 1e6:.3g} µs" if seconds < 0.9995e-3 else f"{seconds * 1e3:.4g} ms"
+
+
+def table_row(row):
+    target = f"+{duration(row['extra'])}" if row["extra"] else f"{row['limit']:.3g}"
+    met = row["spmd"] <= row["limit"] * row["theirs"] + row["extra"]
+    times = duration(row["spmd"]), row["peer"], duration(row["theirs"]), f"{row['spmd'] / row['theirs']:.2f}"
+    return row["work"], row["ranks"], *times, target if met else f"{target}, **missed**"
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default all")
+parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+parser.add_argument("--seed", default="0", help="for the inputs")
+parser.add_argument("--only", default="", metavar="REGEX", help="time only the work that matches")
+options = parser.parse_args()
+if unknown := set(options.suites) - set(SUITES):
+    parser.error(f"there is no suite {min(unknown)}")
+
+environment = {"OMP_NUM_THREADS": "1", **os.environ, "BENCHMARK_SEED": options.seed, "BENCHMARK_ONLY": options.only}
+for suite in options.suites or SUITES:
+    rows = []
+    for ranks in SUITES[suite] if options.device == "cpu" else [1]:
+        command = [sys.executable, "-m", "spmd.launch", "run", "-n", str(ranks), "--device", options.device]
+        script = Path(__file__).with_name(f"{suite}.py")
+        lines = subprocess.run(
+            [*command, script], env=environment, stdout=subprocess.PIPE, text=True, check=True
+        ).stdout
+        rows += [table_row(json.loads(line)) for line in lines.splitlines()]
+    columns = ["Work", "Ranks", "spmd", "Peer", "Its time", "Ratio", "Target"]
+    print(tabulate(rows, columns, "github", disable_numparse=True), end="\n\n", flush=True)

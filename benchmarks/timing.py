@@ -1,0 +1,81 @@
+"""Times spmd and a peer in turns, on all ranks of a job, and prints one JSON line for each pair."""
+
+import json
+import os
+import re
+import statistics
+import time
+
+import numpy as np
+from mpi4py import MPI
+
+import spmd
+
+WORLD = MPI.COMM_WORLD
+MESH = spmd.Mesh()
+ON_GPU = MESH.device == "cuda"
+SEED = int(os.environ.get("BENCHMARK_SEED", 0))
+if ON_GPU:
+    import cupy as xp
+else:
+    xp = np
+
+_SAMPLE_SECONDS = 0.004
+_CASE_SECONDS = 0.8
+
+
+def _seconds(function, calls):
+    """The slowest rank's time for one call."""
+    wait = xp.cuda.Device().synchronize if ON_GPU else int
+    wait()
+    WORLD.Barrier()
+    began = time.perf_counter()
+    for _ in range(calls):
+        function()
+    wait()
+    return WORLD.allreduce((time.perf_counter() - began) / calls, MPI.MAX)
+
+
+def wanted(work):
+    return re.search(os.environ.get("BENCHMARK_ONLY", ""), work)
+
+
+def compare(work, ours, peers, limit, extra=0.0):
+    """The target is `limit` times the median time of the fastest of `peers`, plus `extra` seconds."""
+    if not wanted(work):
+        return
+    functions = {"spmd": ours, **peers}
+    # The first call compiles.
+    once = {name: min(_seconds(function, 1) for _ in range(2)) for name, function in functions.items()}
+    calls = {name: max(1, int(_SAMPLE_SECONDS / seconds)) for name, seconds in once.items()}
+    turns = int(np.clip(_CASE_SECONDS / sum(once[name] * calls[name] for name in once), 3, 41))
+    samples = [{name: _seconds(function, calls[name]) for name, function in functions.items()} for _ in range(turns)]
+    medians = {name: statistics.median(sample[name] for sample in samples) for name in functions}
+    peer = min(peers, key=medians.get)
+    row = {"work": work, "ranks": MESH.size, "spmd": medians["spmd"], "peer": peer, "theirs": medians[peer]}
+    spmd.print(json.dumps({**row, "limit": limit, "extra": extra}))
+
+
+def ordinary(shape, dtype=np.float64, stream=0):
+    """Normal values, with rows shared among the ranks."""
+    shape = np.atleast_1d(shape)
+    rows = len(np.array_split(np.empty((shape[0], 0)), MESH.size)[MESH.rank])
+    block = xp.random.default_rng([SEED, stream, MESH.rank]).standard_normal((rows, *map(int, shape[1:])), dtype=dtype)
+    return from_block(block)
+
+
+def from_block(block):
+    return spmd.from_local(block, MESH, [spmd.Shard(0)])
+
+
+def allreduce(local, op=MPI.SUM):
+    """What a program by hand does with its local result. GPUs are timed on one rank."""
+    if ON_GPU:
+        return local
+    total = np.empty_like(local)
+    WORLD.Allreduce(local, total, op)
+    return total
+
+
+def settled(x):
+    return spmd.resolve(x)[0].local
