@@ -18,7 +18,7 @@ from .tiling import CPU_LANES, Tiling
 _INT64 = np.dtype(np.int64)
 # Not a multiple of 4 KiB, where loads would wait for stores to another plane.
 _PITCH = CPU_LANES + 8
-_STEPS = 4
+_STEPS = 8
 _STAGED = _STEPS * _PITCH
 
 _EXPONENT_SLOTS = 4096
@@ -70,12 +70,12 @@ def _tile_folding(fold: Fold) -> Callable[..., None]:
         for lane in range(ways * width):
             store(states + lane, _PITCH, start())
             way_of[lane] = 0 if ways == 1 else (lane if width == 1 else lane // width)
-        # A pass takes a step from each quarter of the depth: four plain streams, which prefetchers follow.
-        quarter = depth // (_STEPS * ways) * ways
+        # A pass takes a step from each eighth of the depth: plain streams, which prefetchers follow.
+        eighth = depth // (_STEPS * ways) * ways
         row = 0
         while row < depth:
             rows = min(ways, depth - row)
-            gap = quarter if row < quarter else 0
+            gap = eighth if row < eighth else 0
             a_lanes, a_gap = _lanes(a_buffer, a, row, rows, gap, width, tiling.a_depth, tiling.a_inner)
             b_lanes, b_gap = a_lanes, a_gap
             if binary:
@@ -91,7 +91,7 @@ def _tile_folding(fold: Fold) -> Callable[..., None]:
                 for lane in range(rows * width):
                     state = step(load(states + lane, _PITCH), a_lanes[lane], b_lanes[lane], row + way_of[lane])
                     store(states + lane, _PITCH, state)
-            row = _STEPS * quarter if row + rows == quarter else row + rows
+            row = _STEPS * eighth if row + rows == eighth else row + rows
         while ways > 1:
             ways >>= 1
             upper = states + ways * width

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from .compiler import ceil_div
 from .intrinsics import BLOCK
 
-#: The most states that the CPU loops keep at once. They stay in the first-level cache.
-CPU_LANES = 1024
+#: The most states that the CPU loops keep at once. Rows up to this long are read from end to end.
+CPU_LANES = 4096
 
 _CPU_ROW_LANES = 128
 _CPU_SHORTEST_ROW = 32
@@ -96,8 +96,8 @@ def for_cpu(loops: Tiling) -> Tiling:
         width = 1 if loops.depth >= _CPU_SHORTEST_ROW else min(loops.inner, _CPU_ROW_LANES)
     else:
         width = ceil_div(loops.inner, ceil_div(loops.inner, CPU_LANES))
-    # Merging a state costs about as much as a pass of four steps.
-    least_steps = 4 if loops.depth * width < 1024 else 16
+    # Merging a state costs about as much as a pass of eight steps.
+    least_steps = 8 if loops.depth * width < 2048 else 32
     ways = _power_of_two_up_to(min(2 * _CPU_ROW_LANES // (width + 1), loops.depth // least_steps))
     return loops._replace(width=width, ways=ways, chunk=max(256 * ways, 2048))
 
