@@ -15,7 +15,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from ..kernels.devices import Array, as_plain_array, checked_dtype, device_of, module_for, module_of, on_gpu
 from ..kernels.operands import kept_shape
 from ..kernels.reducers import OPS, reducer_for, sum_dtype
-from .merging import Share, allreduce, merge, piece_dtype, reduce_pieces, split_evenly, travels_with_header
+from ..kernels.scatter import bin_sums
+from .merging import Share, allreduce, combiner, merge, piece_reducer, reduce_pieces, split_evenly, travels_with_header
 from .world import group_for
 
 
@@ -82,10 +83,24 @@ class Communicator:
             raise self._refuse("reduce_scatter", error) from None
         self._group.agree(_described("reduce_scatter", op, a.dtype, a.shape, on_gpu(a)))
         rows, row = split_evenly(len(a), self.size), prod(a.shape[1:])
-        out = module_of(a).empty(a[rows[self.rank]].shape, piece_dtype(op, a.dtype))
         parts = {rank: slice(part.start * row, part.stop * row) for rank, part in enumerate(rows)}
-        reduce_pieces(self._group, op, a.reshape(-1), out.reshape(-1), parts, gather=False)
-        return out
+        out = reduce_pieces(self._group, piece_reducer(op, a.dtype).reduce, a.reshape(-1), parts, gather=False)
+        return out.reshape(a[rows[self.rank]].shape)
+
+    def bincount(self, idx: Array, weights: Array, length: int) -> Array:
+        """Row k is the exact sum of all ranks' `weights` whose `idx` is k. Each rank may have any number.
+
+        Weights may be rows, with shape (n, ...). With `weights=None` the result counts.
+        """
+        try:
+            idx, length = as_plain_array(idx), operator.index(length)
+            weights = module_of(idx).ones(idx.shape, bool) if weights is None else as_plain_array(weights)
+            dtype = sum_dtype(checked_dtype(weights.dtype))
+            _check_labels(idx, weights, length)
+        except (TypeError, ValueError, IndexError) as error:
+            raise self._refuse("bincount", error) from None
+        call = _described("bincount", length, dtype, weights.shape[1:], on_gpu(idx))
+        return bin_sums(idx, weights, length, dtype, combiner(self._group, call, self._group.ranks, on_gpu(idx)))
 
     def allgather(self, a: Array) -> Array:
         """All ranks' arrays, of any lengths, concatenated in rank order. A scalar counts as one row."""
@@ -140,8 +155,20 @@ def _reducible(a: Array, op: str) -> Array:
         raise ValueError(f"unknown reduction {op!r}: use one of {', '.join(map(repr, OPS))}")
     a = as_plain_array(a)
     a = a.astype(checked_dtype(a.dtype), copy=False)
-    piece_dtype(op, a.dtype)
+    piece_reducer(op, a.dtype)
     return a
+
+
+def _check_labels(idx: Array, weights: Array, length: int) -> None:
+    if idx.dtype.kind not in "iu" and idx.size:
+        raise TypeError(f"idx must hold integers, not {idx.dtype}")
+    if idx.ndim != 1 or weights.shape[:1] != idx.shape or on_gpu(idx) != on_gpu(weights):
+        raise ValueError(f"idx {idx.shape} must be 1-D, as long as weights {weights.shape}, and on the same device")
+    if length < 0:
+        raise ValueError(f"length must not be negative: {length}")
+    for end in (int(idx.min()), int(idx.max())) if idx.size else ():
+        if not 0 <= end < length:
+            raise IndexError(f"index {end} is out of bounds for {length} bins")
 
 
 def _with_rows(a: Array) -> Array:
@@ -155,7 +182,7 @@ def _check_out(out: Array, a: Array, op: str) -> None:
         return
     if not isinstance(out, module_of(a).ndarray):
         raise TypeError(f"out must be an array on the same device as the input, not {type(out).__name__}")
-    if out.shape != a.shape or checked_dtype(out.dtype) != piece_dtype(op, a.dtype):
-        raise ValueError(f"out must be {piece_dtype(op, a.dtype)} {a.shape}, not {out.dtype} {out.shape}")
+    if out.shape != a.shape or checked_dtype(out.dtype) != piece_reducer(op, a.dtype).dtype:
+        raise ValueError(f"out must be {piece_reducer(op, a.dtype).dtype} {a.shape}, not {out.dtype} {out.shape}")
     if not on_gpu(out) and not out.flags.writeable:
         raise ValueError("out is read-only")

@@ -56,7 +56,7 @@ class Group:
 
         Only a collective that all ranks have already agreed on may go on among some `ranks`.
         """
-        merged = [words for words, _ in payloads]
+        merged: list[Any] = [words for words, _ in payloads]
         header = _signature(call) + serial.to_bytes(8)
         agreed, handed_over = True, False
         # Recursive doubling, in which one differing header reaches every rank as `_DISAGREED`.
@@ -81,6 +81,12 @@ class Group:
                 + by_rank(self._gather(call, f"{described} at {users_line()}"))
             )
         return merged
+
+    def open(self, call: str, gpu: bool) -> None:
+        """Agrees on a collective in which only some ranks may go on to exchange."""
+        self.agree(call)
+        if gpu:
+            _ = self.nccl  # Starting NCCL takes all ranks.
 
     def _check_present(self, peer: int, answer: bytes, call: str) -> None:
         if answer.startswith(GOODBYE):

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
-from ..kernels.devices import Array, module_of
+from ..kernels.devices import Array, module_of, to_host, to_module
 from ..kernels.digits import Window
-from ..kernels.reducer import Reducer, Tally
+from ..kernels.reducer import NO_DIGITS, Reducer, Tally
 from ..kernels.reducers import reducer_for
+from ..kernels.states import Combine, alone
 from .group import Group
 from .transport import PAYLOAD_BYTES
 
@@ -60,12 +62,17 @@ def merge(group: Group, call: str, shares: Sequence[Share], serial: int = 0) -> 
     return values
 
 
+def in_common_window(group: Group, call: str, tally: Tally) -> Tally:
+    """A collective."""
+    (ends,) = group.agree(call, [(np.array([-tally.window.low, tally.window.high]), np.maximum)])
+    return tally.widened(Window(-int(ends[0]), int(ends[1])))
+
+
 def _merge_by_slices(group: Group, call: str, share: Share) -> Array:
     """Each rank merges and rounds one slice, so only rounded values are gathered."""
     reducer, tally, ranks, full_bytes = share
-    if tally.window and not travels_with_header(full_bytes):
-        (ends,) = group.agree(call, [(np.array([-tally.window.low, tally.window.high]), np.maximum)])
-        tally = tally.widened(Window(-int(ends[0]), int(ends[1])))
+    if tally.window != NO_DIGITS and not travels_with_header(full_bytes):
+        tally = in_common_window(group, call, tally)
     words, xp = tally.words, module_of(tally.words)
     gpu = xp is not np
     if gpu and group.nccl and len(ranks) == group.size and group.nccl.can_reduce(words, reducer.merge):
@@ -85,41 +92,80 @@ def _merge_by_slices(group: Group, call: str, share: Share) -> Array:
     return values
 
 
-def reduce_pieces(group: Group, op: str, piece: Array, out: Array, parts: dict[int, slice], gather: bool) -> None:
-    """Reduces flat pieces elementwise, among ranks that have agreed to. Each does its own of the `parts`.
+def reduce_pieces(
+    group: Group,
+    function: Callable[[Array], Array],
+    piece: Array,
+    parts: dict[int, slice],
+    gather: bool,
+    out: Array = None,
+) -> Array:
+    """`function` of the ranks' stacked pieces, among ranks that have agreed to.
 
-    With `gather`, `out` gets all results, and may be `piece` itself; otherwise it gets this rank's part.
-    The bytes sent are those of a ring allreduce, and no float is added until all its terms have met.
+    Each rank does its own of the `parts` of the last axis. With `gather` it gets all results, and `out` may be
+    `piece` itself. The bytes sent are those of a ring allreduce, and no float is added until all terms have met.
     """
-    xp = module_of(piece)
+    xp, own = module_of(piece), parts[group.rank]
     gpu = xp is not np
-    reducer = reducer_for(op, piece.dtype, out.dtype, (0,))
-    step = max(1024, (_GPU_ROUND_BYTES if gpu else _CPU_ROUND_BYTES) // (len(parts) * piece.itemsize))
+    item_bytes = piece.itemsize * prod(piece.shape[:-1])
+    step = max(256, (_GPU_ROUND_BYTES if gpu else _CPU_ROUND_BYTES) // (len(parts) * item_bytes))
     longest = max(part.stop - part.start for part in parts.values())
-    terms = xp.empty((len(parts), min(step, longest)), piece.dtype)
+    terms = xp.empty((len(parts), *piece.shape[:-1], min(step, longest)), piece.dtype)
     for offset in range(0, max(longest, 1), step):
         now = {
             peer: slice(part.start + offset, min(part.start + offset + step, part.stop)) for peer, part in parts.items()
         }
-        arrived = terms[:, : len(piece[now[group.rank]])]
-        group.exchange([(peer, piece[part]) for peer, part in now.items()], list(zip(now, arrived)), gpu)
-        reduced = reducer.reduce(arrived)
+        arrived = terms[..., : piece[..., now[group.rank]].shape[-1]]
+        group.exchange([(peer, piece[..., part]) for peer, part in now.items()], list(zip(now, arrived)), gpu)
+        reduced = function(arrived)
+        if out is None:
+            out = xp.empty(piece.shape[-1] if gather else own.stop - own.start, reduced.dtype)
         if gather:
             group.exchange([(peer, reduced) for peer in now], [(peer, out[part]) for peer, part in now.items()], gpu)
         else:
             out[offset : offset + step] = reduced
+    return out
 
 
-def piece_dtype(op: str, dtype: np.dtype) -> np.dtype:
-    """The dtype that an elementwise reduction of pieces gives. Raises if there is no such reduction."""
-    result = np.dtype(bool) if op in ("any", "all") else dtype
-    reducer_for(op, dtype, result, (0,))
-    return result
+def combiner(group: Group, call: str, ranks: Sequence[int], gpu: bool) -> Combine:
+    """A collective. Each set of `ranks` may then call the result as often as it needs."""
+    group.open(call, gpu)
+    if len(ranks) == 1:
+        return alone
+
+    def combine(piece: Array, function: Callable[[Array], Array]) -> Array:
+        if not travels_with_header(piece.nbytes * len(ranks)):
+            parts = dict(zip(ranks, split_evenly(piece.shape[-1], len(ranks))))
+            return reduce_pieces(group, function, piece, parts, gather=True)
+        stack = np.zeros((len(ranks), *piece.shape), piece.dtype)
+        stack[ranks.index(group.rank)] = to_host(piece)
+        (filled,) = group.agree(call, [(stack.view(np.uint8), np.bitwise_or)], ranks=ranks)
+        return function(to_module(filled.view(piece.dtype), module_of(piece)))
+
+    return combine
+
+
+def sum_of_earlier(group: Group, words: Array, ranks: Sequence[int]) -> Array:
+    """The sum of the integers of the ranks that precede this one in `ranks`, which have agreed to this."""
+    xp, index = module_of(words), ranks.index(group.rank)
+    earlier, arrived = xp.zeros_like(words), xp.zeros_like(words)
+    # The stretch of ranks that each has summed doubles in each round.
+    for distance in (1 << level for level in range((len(ranks) - 1).bit_length())):
+        sends = [(ranks[index + distance], earlier + words)] if index + distance < len(ranks) else []
+        receives = [(ranks[index - distance], arrived)] if index >= distance else []
+        group.exchange(sends, receives, xp is not np)
+        earlier = earlier + arrived if receives else earlier
+    return earlier
+
+
+def piece_reducer(op: str, dtype: np.dtype) -> Reducer:
+    """Reduces stacked pieces elementwise. Raises if there is no such reduction."""
+    return reducer_for(op, dtype, np.dtype(bool) if op in ("any", "all") else dtype, (0,))
 
 
 def piece_share(op: str, piece: Array, ranks: Sequence[int], largest: int) -> Share | None:
     """A piece as a tally, if pieces of `largest` elements can travel with the header."""
-    reducer = reducer_for(op, piece.dtype, piece_dtype(op, piece.dtype), (0,))
+    reducer = piece_reducer(op, piece.dtype)
     full_bytes = largest * reducer.full_bytes
     if not reducer.can_absorb or not travels_with_header(full_bytes):
         return None
@@ -142,10 +188,10 @@ def allreduce(
     """
     if share := piece_share(op, piece, ranks, largest):
         return share.reducer.shaped(merge(group, call, [share], serial)[0], piece.shape)
-    xp, dtype = module_of(piece), piece_dtype(op, piece.dtype)
+    reducer = piece_reducer(op, piece.dtype)
     group.agree(call, (), serial)
-    if out is None or out.dtype != dtype or not out.flags.c_contiguous:
-        out = xp.empty(piece.shape, dtype)
+    if out is None or out.dtype != reducer.dtype or not out.flags.c_contiguous:
+        out = module_of(piece).empty(piece.shape, reducer.dtype)
     parts = dict(zip(ranks, split_evenly(piece.size, len(ranks))))
-    reduce_pieces(group, op, piece.reshape(-1), out.reshape(-1), parts, gather=True)
+    reduce_pieces(group, reducer.reduce, piece.reshape(-1), parts, gather=True, out=out.reshape(-1))
     return out

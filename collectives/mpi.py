@@ -58,7 +58,9 @@ def _duplicate(comm: MPI.Intracomm) -> MPI.Intracomm:
                 with suppress(MPI.Exception):
                     MPI.Lookup_name(_ended_name(members[peer]))
                     # A rank that joined and then ended has already sent its part.
-                    if not any(request.Test() or time.sleep(0.001) for _ in range(1000)):
+                    deadline = time.monotonic() + 1
+                    _wait(lambda: request.Test() or time.monotonic() > deadline)  # noqa: B023
+                    if not request.Test():
                         raise RankGoneError(
                             f"rank {peer} has ended, but rank {comm.rank} waits for it to make a mesh or a "
                             f"Communicator at {users_line()}. This is a collective: all ranks must call it"

@@ -26,7 +26,7 @@ class NcclTransport:
             np.dtype(name): getattr(nccl, f"NCCL_{name.upper()}")
             for name in ("int8", "uint8", "int32", "uint32", "int64", "uint64")
         }
-        self._ops = {np.add: nccl.NCCL_SUM, np.maximum: nccl.NCCL_MAX, np.minimum: nccl.NCCL_MIN}
+        self._ops: dict[np.ufunc, int] = {np.add: nccl.NCCL_SUM, np.maximum: nccl.NCCL_MAX, np.minimum: nccl.NCCL_MIN}
 
     def exchange(self, sends: Messages, receives: Messages) -> None:
         stream = cupy.cuda.get_current_stream().ptr

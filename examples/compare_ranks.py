@@ -15,7 +15,7 @@ for ranks in (1, 2, 3, 4):
     job = subprocess.run(command, stdout=subprocess.PIPE, text=True)
     if job.returncode:
         sys.exit(job.returncode)
-    lines = dict(line.split(": ", 1) for line in job.stdout.splitlines())
+    lines = dict(line.split(": ", 1) for line in job.stdout.splitlines() if ": " in line)
     rows.append([ranks, *(lines.pop(column) for column in COLUMNS)])
     if ranks == 1:
         print(tabulate(lines.items(), tablefmt="plain", disable_numparse=True), end="\n\n", flush=True)

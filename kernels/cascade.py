@@ -12,6 +12,7 @@ from functools import cache
 
 import numpy as np
 
+from .digits import NAN_BITS
 from .intrinsics import bits_of, copysign, difference, fabs, float_from, fma
 
 #: Lost, sum, its errors, and the same two levels for the low halves of terms that need two doubles.
@@ -21,7 +22,6 @@ Cascade = tuple[float, float, float, float, float]
 _TINY_TOTAL = 2.0**-800
 _TINY_MARGIN = 2.0**-1000
 _RELATIVE_MARGIN = 2.0**-50
-_NAN_BITS = 0x7FF8 << 48
 
 
 def two_sum(a: float, b: float) -> tuple[float, float]:
@@ -110,6 +110,6 @@ def deciding(dtype: np.dtype, paired: bool, divides: bool) -> Callable[[Cascade,
         # Rounding is monotonic: if both ends of the interval round alike, so does all between them.
         below = round_sum(high, low - margin)
         above = round_sum(high, low + margin)
-        return below if bits_of(below) == bits_of(above) else float_from(_NAN_BITS)
+        return below if bits_of(below) == bits_of(above) else float_from(NAN_BITS)
 
     return decide

@@ -24,6 +24,7 @@ _STAGED = _STEPS * _PITCH
 _EXPONENT_SLOTS = 4096
 _ALWAYS_FULL = -(1 << 63)
 _LONGEST_SKIP = 64
+_CAREFUL_CHUNKS = 8
 _ROWS_BETWEEN_CARRIES = 1 << 28
 
 
@@ -162,14 +163,22 @@ def _wide_range_depositing(term: Term) -> Callable[..., None]:
         for slot in range(_EXPONENT_SLOTS):
             _empty_slot(sink, table, slot)
 
-    return one_by_one if term.paired else by_exponent
+    return by_exponent if term.value else one_by_one
+
+
+def _count_failed(lost: Pointer, width: int) -> int:
+    failed = 0
+    for column in range(width):
+        failed += lost[column] != 0.0
+    return failed
 
 
 @cache
 def absorb_kernel(term: Term) -> Kernel:
     """Adds every output's terms to its wide accumulator."""
     fold_tile, deposit_rows = _tile_folding(term.fold), _wide_range_depositing(term)
-    planes = term.fold.planes
+    planes, has_careful = term.fold.planes, term.careful is not None
+    fold_carefully = _tile_folding(term.careful or term.fold)
     state_size = planes * _PITCH
 
     def absorb_tile(sink: Sink, a: Pointer, b: Pointer, tiling: Tiling, width: int, count: int) -> None:
@@ -177,13 +186,18 @@ def absorb_kernel(term: Term) -> Kernel:
         states = scratch(np.float64, state_size)
         row = carried_at = 0
         skip = 1
+        careful_until = 0
         while row < tiling.depth:
             rows = min(tiling.chunk, tiling.depth - row)
             a_rows, b_rows = a + row * tiling.a_depth, b + row * tiling.b_depth
-            fold_tile(states, a_rows, b_rows, tiling, width, rows)
-            failed = 0
-            for column in range(width):
-                failed += states[column] != 0.0
+            failed = width
+            if row >= careful_until:
+                fold_tile(states, a_rows, b_rows, tiling, width, rows)
+                failed = _count_failed(states, width)
+            if has_careful and failed:
+                careful_until = row + _CAREFUL_CHUNKS * rows if row >= careful_until else careful_until
+                fold_carefully(states, a_rows, b_rows, tiling, width, rows)
+                failed = _count_failed(states, width)
             # While cascades keep failing, try them ever more rarely.
             if failed == width:
                 rows = min(skip * tiling.chunk, tiling.depth - row)

@@ -134,6 +134,12 @@ def _accumulate(pointer: Any, value: int) -> None:
     pointer[0] += value
 
 
+def _fetch_add(pointer: Any, value: float) -> float:
+    before = pointer[0]
+    pointer[0] = before + value
+    return before
+
+
 def _raise_to(pointer: Any, value: int) -> None:
     pointer[0] = max(pointer[0], value)
 
@@ -156,7 +162,10 @@ _INTRINSICS = {
     "imag_part": _inlined(lambda value: value.imag),
     "make_complex": complex,
     "scratch": _scratch,
+    "private": _scratch,
+    "wide_product": _inlined(lambda a, b: np.uint64(np.uint32(a)) * np.uint64(np.uint32(b))),
     "accumulate": _inlined(_accumulate),
+    "fetch_add": _inlined(_fetch_add),
     "raise_to": _inlined(_raise_to),
     "store_vector": _store_vector,
     "wide_vectors": _wide_vectors,

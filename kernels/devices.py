@@ -48,12 +48,23 @@ def as_plain_array(source: Any, fill: Any = None) -> Array:
     return np.asarray(source.filled(np.nan if fill is None else fill))
 
 
+def read_only(array: Array) -> Array:
+    """A view that refuses writes. CuPy has none."""
+    if type(array) is np.ndarray:
+        array = array.view()
+        array.flags.writeable = False
+    return array
+
+
 def to_host(array: Array) -> np.ndarray:
     return array.get() if on_gpu(array) else array
 
 
 def to_module(array: Array, xp: ModuleType) -> Array:
-    return to_host(array) if xp is np else xp.asarray(array)
+    if xp is np or on_gpu(array):
+        return to_host(array) if xp is np else array
+    # CuPy turns a lone -0 into +0, as does its `x[...] = -0.0`.
+    return xp.asarray(array if np.ndim(array) else np.reshape(array, 1)).reshape(np.shape(array))
 
 
 def checked_dtype(dtype: Any) -> np.dtype:

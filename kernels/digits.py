@@ -16,6 +16,8 @@ import numpy as np
 from .intrinsics import Pointer, accumulate, bit_length, bits_of, float_from, raise_to
 
 COUNTERS = 2
+#: Enough for any sum of products of doubles.
+MOST_WORDS = 140
 DIGIT_MASK = (1 << 32) - 1
 FRACTION_MASK = (1 << 52) - 1
 IMPLICIT_BIT = 1 << 52
@@ -23,7 +25,7 @@ IMPLICIT_BIT = 1 << 52
 REPORT_BIAS = 1000
 
 _INFINITY_BITS = 0x7FF << 52
-_NAN_BITS = 0x7FF8 << 48
+NAN_BITS = 0x7FF8 << 48
 
 
 class Window(NamedTuple):
@@ -130,7 +132,7 @@ def rounding(dtype: np.dtype) -> Callable[[Pointer, int, int, int], float]:
 
     def round_words(words: Pointer, low: int, high: int, divisor: int) -> float:
         if divisor <= 0 or (words[0] != 0 and words[1] != 0):
-            return float_from(_NAN_BITS)
+            return float_from(NAN_BITS)
         if words[0] != 0 or words[1] != 0:
             return float_from(_INFINITY_BITS) * (1.0 if words[0] else -1.0)
         digits = words + COUNTERS

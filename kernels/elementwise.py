@@ -59,6 +59,13 @@ def cast(array: Array, dtype: np.dtype) -> Array:
     return out
 
 
+def contiguous(array: Array, dtype: np.dtype) -> Array:
+    """The values in `dtype` and in C order, copied only if need be."""
+    if on_gpu(array) and array.dtype != dtype:
+        array = cast(array, dtype)
+    return module_of(array).asarray(array, dtype, order="C")
+
+
 def _as_loop_operand(operand: Any, dtype: np.dtype, outs: Sequence[Array]) -> Any:
     if isinstance(operand, int | float | complex | np.generic):
         return np.asarray(operand, dtype)[()]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from math import prod
 
 import numpy as np
@@ -11,6 +12,7 @@ from . import cpu_loops, gpu_loops
 from .compiler import ceil_div
 from .devices import Array, as_complex, as_real, module_of, on_gpu, to_host
 from .digits import REPORT_BIAS, Window
+from .fold import Finish, Fold
 from .intrinsics import WARP
 from .operands import (
     Axes,
@@ -21,10 +23,10 @@ from .operands import (
     readable_pieces,
     run_fold,
     tiled_for_cpu,
-    tiled_for_gpu,
 )
 from .reducer import Reducer, Tally
 from .rounding import Division, cascade_finish, redo_kernel, round_kernel
+from .states import FEW_OUTPUTS, Combine, finished, fold_states
 from .terms import Term, loaded_as
 from .tiling import Tiling
 
@@ -32,9 +34,11 @@ from .tiling import Tiling
 _USUAL_WINDOW = Window(-6, 4)
 
 # With this few outputs the work is split along the depth too, which takes wide accumulators.
-_FEW_ON_CPU = 64
 _FEW_ON_GPU = 8192
 _SHALLOW_ON_GPU = 4096
+# A term costs about this many times as much in a wide accumulator as in a cascade.
+_REDO_COST = 16
+_EAGER_TERMS = 1 << 16
 
 
 class ExactSum(Reducer):
@@ -61,6 +65,8 @@ class ExactSum(Reducer):
             self._division = Division.EACH
             self._divisor = module_of(divisor).stack([divisor] * self._parts, axis=-1)
         self._round = round_kernel(self._real, self._division)
+        if term.rough and divisor is None and self._parts == 1:
+            self.eager_from = _EAGER_TERMS
 
     def _real_operands(self, operands: Sequence[Array]) -> Sequence[Array]:
         return operands if self._parts == 1 else [as_real(operand) for operand in operands]
@@ -74,7 +80,7 @@ class ExactSum(Reducer):
         parts = self._real_operands(operands)
         outputs = prod(shape)
         if xp is np:
-            wide = outputs <= _FEW_ON_CPU and not loops_for(self.term.fold, parts, self.axes)
+            wide = outputs <= FEW_OUTPUTS and not loops_for(self.term.fold, parts, self.axes)
         else:
             wide = outputs <= _FEW_ON_GPU and first.size > outputs * _SHALLOW_ON_GPU
         if wide:
@@ -86,11 +92,40 @@ class ExactSum(Reducer):
         divisor = self._divisor
         if not isinstance(divisor, int):
             divisor = module_of(divisor).ascontiguousarray(divisor[box])
-        finish = cascade_finish(self._real, self.term.paired, self._division)
-        if run_fold(self.term.fold, finish, out, operands, loops, divisor):
-            redo_kernel(self.term, self._real, self._division).run(
-                ceil_div(out.size, WARP), out, operands[0], operands[-1], loops, *divisor_arguments(divisor, out)
+        folds = [self.term.fold] if on_gpu(out) or not self.term.rough else [self.term.rough, self.term.fold]
+        if self.term.careful:
+            # One level leaves a double's worth of error, which decides only narrower results.
+            folds = (
+                [self.term.careful]
+                if self._real.itemsize == 8
+                else folds
+                if on_gpu(out)
+                else [*folds, self.term.careful]
             )
+        for fold in folds:
+            if not run_fold(fold, self._cascade_finish(fold), out, operands, loops, divisor):
+                return
+            if fold is not folds[-1] and np.count_nonzero(np.isnan(out)) * _REDO_COST <= out.size:
+                break
+        redo_kernel(self.term, self._real, self._division).run(
+            ceil_div(out.size, WARP), out, operands[0], operands[-1], loops, *divisor_arguments(divisor, out)
+        )
+
+    def _cascade_finish(self, fold: Fold) -> Finish:
+        return cascade_finish(self._real, fold.planes == 5, self._division)
+
+    def reduce_among(self, combine: Combine, *operands: Array, fold: Fold | None = None) -> Array:
+        """For real sums with no divisor. It tries a cascade, by default the rough one, before any tally."""
+        fold = fold or self.term.rough or self.term.fold
+        states = fold_states(fold, operands, self.axes)
+        values = combine(states, partial(finished, fold, self._cascade_finish(fold)))
+        if module_of(values).isnan(values).any():
+            values = self.finish_among(combine, self.absorb(*operands, full=True))
+        return self.shaped(values, kept_shape(operands[0].shape, self.axes))
+
+    def finish_among(self, combine: Combine, tally: Tally) -> Array:
+        """The values of the ranks' tallies, which all have the same window."""
+        return combine(tally.words.T, lambda words: self.finish(Tally(words.sum(axis=0).T.copy(), tally.window)))
 
     def absorb(self, *operands: Array, full: bool) -> Tally:
         operands = tuple(self._real_operands(operands))
@@ -109,8 +144,9 @@ class ExactSum(Reducer):
 
     def _absorb_piece(self, words: Array, a: Array, b: Array, loops: Tiling, window: Window, missed: Array) -> None:
         if on_gpu(words):
-            tiling = tiled_for_gpu(loops, WARP, True)
-            gpu_loops.absorb_kernel(self.term).gpu(tiling.blocks, words, a, b, tiling, window, missed)
+            tiling = gpu_loops.tiled(loops, WARP, split_depth=True)
+            kernel = gpu_loops.absorb_kernel(self.term, gpu_loops.reading_for(a, b, tiling))
+            kernel.gpu(tiling.blocks, words, a, b, tiling, window, missed)
         else:
             cpu_loops.absorb_kernel(self.term).cpu(words, a, b, tiled_for_cpu(loops), window, missed)
 

@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
-from typing import Any
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .cascade import Cascade
 from .compiler import Kernel
+from .devices import Array, module_for
 from .digits import COUNTERS, DIGIT_MASK, Sink, Window, deposit
 from .fold import Finish, Fold, state_memory
-from .intrinsics import BLOCK, WARP, Pointer, accumulate, block, scratch, sync_block, thread
+from .intrinsics import BLOCK, WARP, Pointer, accumulate, block, load_vector, scratch, sync_block, thread
 from .terms import Term
-from .tiling import Tiling
+from .tiling import Tiling, for_gpu
 
 _INT64 = np.dtype(np.int64)
+_BATCH_BYTES = 128
+# So many blocks fit on a multiprocessor at once, with 64 registers a thread.
+_RESIDENT_BLOCKS = 4
+
+
+@lru_cache(maxsize=4096)
+def tiled(loops: Tiling, widest: int, split_depth: bool) -> Tiling:
+    multiprocessors = module_for("cuda").cuda.Device().attributes["MultiProcessorCount"]
+    return for_gpu(loops, widest, _RESIDENT_BLOCKS * multiprocessors if split_depth else 0)
 
 
 def _place(tiling: Tiling) -> tuple[int, int, int, int]:
@@ -29,14 +39,13 @@ def _place(tiling: Tiling) -> tuple[int, int, int, int]:
     return np.int64(column), np.int64(way), first, np.int64(np.uint32(block()) // tiles)
 
 
-def _stretch(
-    a: Pointer, b: Pointer, tiling: Tiling, column: int, way: int, first: int, chunk: int
-) -> tuple[Pointer, Pointer, int, int]:
+def _stretch(a: Pointer, b: Pointer, tiling: Tiling, span: int) -> tuple[Pointer, Pointer, int, int]:
     """This thread's first element of each operand, its row, and where its rows end."""
+    column, way, first, chunk = _place(tiling)
     output = first + column
     outer = output // tiling.inner if tiling.outer > 1 else 0
     inner = output - outer * tiling.inner
-    row = chunk * tiling.chunk + way
+    row = chunk * tiling.chunk + way * span
     busy = column < tiling.width and way < tiling.ways and output < tiling.outer * tiling.inner
     return (
         a + (outer * tiling.a_outer + row * tiling.a_depth + inner * tiling.a_inner),
@@ -46,39 +55,76 @@ def _stretch(
     )
 
 
+class Reading(NamedTuple):
+    """A thread takes `span` consecutive elements in a turn. If that is several, one load gets them."""
+
+    span: int = 1
+    b_is_fixed: bool = False
+
+
+def reading_for(a: Array, b: Array, tiling: Tiling) -> Reading:
+    span = 16 // a.itemsize
+    if span not in (2, 4) or not tiling.along_depth or a.dtype != b.dtype or a.dtype.kind == "c":
+        return Reading()
+    if tiling.a_depth != 1 or a.data.ptr % 16 or (tiling.a_outer | tiling.a_inner) % span:
+        return Reading()
+    if tiling.b_depth and (tiling.b_depth != 1 or b.data.ptr % 16 or (tiling.b_outer | tiling.b_inner) % span):
+        return Reading()
+    return Reading(span, not tiling.b_depth)
+
+
 @cache
-def _batch_folding(fold: Fold) -> Callable[..., Any]:
-    step = fold.step
+def _batch_folding(fold: Fold, reading: Reading) -> Callable[..., Any]:
+    step, (span, b_is_fixed) = fold.step, reading
     # Loads enough in flight to cover the memory's latency.
-    steps = max(4, min(16, 64 // sum(dtype.itemsize for dtype in fold.operands)))
+    turns = max(4, min(16, _BATCH_BYTES // (span * sum(dtype.itemsize for dtype in fold.operands))))
+
+    def repeated(b: Pointer) -> Any:
+        return b[0], b[0], b[0], b[0]
+
+    load_b = repeated if b_is_fixed else load_vector
+
+    def take_turn(state: Any, a: Pointer, b: Pointer, row: int) -> Any:
+        if span == 1:
+            return step(state, a[0], b[0], row)
+        a_span, b_span = load_vector(a), load_b(b)
+        state = step(step(state, a_span[0], b_span[0], row), a_span[1], b_span[1], row + 1)
+        if span == 4:
+            state = step(step(state, a_span[2], b_span[2], row + 2), a_span[3], b_span[3], row + 3)
+        return state
 
     def fold_batch(state: Any, a: Pointer, b: Pointer, tiling: Tiling, row: int, stop: int) -> tuple[Any, int]:
-        """The state after some more of this thread's elements, and how many those were."""
-        a_gap, b_gap = tiling.ways * tiling.a_depth, tiling.ways * tiling.b_depth
-        if row + (steps - 1) * tiling.ways >= stop:
-            return step(state, a[0], b[0], row), 1
-        for turn in range(steps):
-            state = step(state, a[turn * a_gap], b[turn * b_gap], row + turn * tiling.ways)
-        return state, steps
+        """The state after some more of this thread's turns, and how many rows on its next one is."""
+        gap = tiling.ways * span
+        if row + (turns - 1) * gap + span > stop:
+            if row + span <= stop:
+                return take_turn(state, a, b, row), gap
+            for offset in range(span - 1):
+                if row + offset < stop:
+                    state = step(state, a[offset], b[offset * tiling.b_depth], row + offset)
+            return state, gap
+        for turn in range(turns):
+            state = take_turn(state, a + turn * gap * tiling.a_depth, b + turn * gap * tiling.b_depth, row + turn * gap)
+        return state, turns * gap
 
     return fold_batch
 
 
 @cache
-def fold_kernel(fold: Fold, finish: Finish) -> Kernel:
+def fold_kernel(fold: Fold, finish: Finish, reading: Reading) -> Kernel:
     """Writes one result for each chunk and output, chunk after chunk."""
-    start, merge, fold_batch, write = fold.start, fold.merge, _batch_folding(fold), finish.write
+    start, merge, fold_batch, write = fold.start, fold.merge, _batch_folding(fold, reading), finish.write
+    span = reading.span
     load, store = state_memory(fold.planes)
     state_type, state_size = fold.state_dtype.type, fold.planes * BLOCK
 
     def fold_all(out: Pointer, a: Pointer, b: Pointer, tiling: Tiling, divisor: int, divisors: Pointer) -> None:
         states = scratch(state_type, state_size)
         column, way, first, chunk = _place(tiling)
-        a, b, row, stop = _stretch(a, b, tiling, column, way, first, chunk)
+        a, b, row, stop = _stretch(a, b, tiling, span)
         state = start()
         while row < stop:
-            state, taken = fold_batch(state, a, b, tiling, row, stop)
-            rows = taken * tiling.ways
+            state, rows = fold_batch(state, a, b, tiling, row, stop)
             a, b, row = a + rows * tiling.a_depth, b + rows * tiling.b_depth, row + rows
         ways = tiling.ways
         while ways > 1:
@@ -99,9 +145,11 @@ def fold_kernel(fold: Fold, finish: Finish) -> Kernel:
 
 
 @cache
-def absorb_kernel(term: Term) -> Kernel:
+def absorb_kernel(term: Term, reading: Reading) -> Kernel:
     """Adds every output's terms to its wide accumulator, for tiles at most `WARP` wide."""
-    start, fold_batch, deposit_term, paired = (term.fold.start, _batch_folding(term.fold), term.deposit, term.paired)
+    start, fold_batch, span = term.fold.start, _batch_folding(term.fold, reading), reading.span
+    deposit_term, paired = term.deposit, term.fold.planes == 5
+    has_careful, fold_carefully = term.careful is not None, _batch_folding(term.careful or term.fold, reading)
     shared_size = term.window.words * WARP
 
     def deposit_cascade(sink: Sink, state: Cascade) -> None:
@@ -118,19 +166,22 @@ def absorb_kernel(term: Term) -> Kernel:
         for index in range(thread(), count * WARP, BLOCK):
             banks[index] = 0
         sync_block()
-        column, way, first, chunk = _place(tiling)
-        a, b, row, stop = _stretch(a, b, tiling, column, way, first, chunk)
+        column, way, first, _ = _place(tiling)
+        a, b, row, stop = _stretch(a, b, tiling, span)
         copies = np.int64(np.uint32(WARP) // np.uint32(tiling.width))
         bank = column * copies + np.int64(np.uint32(way) % np.uint32(copies))
         sink = (banks + bank, WARP, window.low, window.high, missed)
         state = start()
         while row < stop:
-            after, taken = fold_batch(state, a, b, tiling, row, stop)
-            rows = taken * tiling.ways
+            after, rows = fold_batch(state, a, b, tiling, row, stop)
+            if has_careful:  # noqa: SIM102 (only a plain `if` is settled at compile time)
+                if after[0] != 0.0:
+                    after, rows = fold_carefully(state, a, b, tiling, row, stop)
             if after[0] != 0.0:
                 deposit_cascade(sink, state)
-                for offset in range(0, rows, tiling.ways):
-                    deposit_term(sink, a[offset * tiling.a_depth], b[offset * tiling.b_depth])
+                for turn in range(0, rows, tiling.ways * span):
+                    for offset in range(turn, min(turn + span, stop - row)):
+                        deposit_term(sink, a[offset * tiling.a_depth], b[offset * tiling.b_depth])
                 after = start()
             state = after
             a, b, row = a + rows * tiling.a_depth, b + rows * tiling.b_depth, row + rows
@@ -141,7 +192,8 @@ def absorb_kernel(term: Term) -> Kernel:
             word = index - column * count
             total = 0
             for copy in range(copies):
-                total += banks[word * WARP + column * copies + copy]
+                # Each thread starts at another bank.
+                total += banks[word * WARP + column * copies + np.int64(np.uint32(copy + word) % np.uint32(copies))]
             if total != 0:
                 # Carrying here leaves headroom for 2^29 blocks, on all ranks together.
                 target = words + ((first + column) * count + word)
@@ -151,3 +203,7 @@ def absorb_kernel(term: Term) -> Kernel:
                     accumulate(target + 1, total >> 32)
 
     return Kernel(absorb, _INT64, term.fold.operands[0], term.fold.operands[-1], Tiling, Window, _INT64)
+
+
+def launch_fold(fold: Fold, finish: Finish, out: Array, a: Array, b: Array, tiling: Tiling, *divisor: Any) -> None:
+    fold_kernel(fold, finish, reading_for(a, b, tiling)).gpu(tiling.blocks, out, a, b, tiling, *divisor)

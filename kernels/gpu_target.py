@@ -52,7 +52,13 @@ def _record_type(record: Any) -> Any:
 
 
 _PREAMBLE = "".join(f"#include <{header}>\n" for header in core._cupy_header_list)
-_PREAMBLE += "template <int size> struct Record { long long at[size]; };\n"
+_PREAMBLE += """template <int size> struct Record { long long at[size]; };
+__device__ __forceinline__ unsigned long long wide_product(unsigned a, unsigned b) {
+  unsigned long long product;
+  asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+  return product;
+}
+"""
 
 
 class _Builtin(BuiltinFunc):
@@ -83,23 +89,49 @@ def _by_dtype(**variants: tuple[str, str]) -> _Builtin:
     return _Builtin(emit)
 
 
-def _scratch(env: Any, dtype: Constant, size: Constant) -> Data:
-    name = env.get_fresh_variable_name(prefix="_scratch")
-    element = _cuda_types.Scalar(dtype.obj)
-    env.decls[name] = env.locals[name] = Data(name, _cuda_types.SharedMem(element, size.obj))
-    return Data(name, _Pointer(element))
+class _PrivateMemory(_cuda_types.SharedMem):
+    def declvar(self, name: str, initial: Any) -> str:
+        return str(super().declvar(name, initial)).replace("__shared__", "")
+
+
+def _memory(kind: Any) -> _Builtin:
+    def emit(env: Any, dtype: Constant, size: Constant) -> Data:
+        name = env.get_fresh_variable_name(prefix="_memory")
+        element = _cuda_types.Scalar(dtype.obj)
+        env.decls[name] = env.locals[name] = Data(name, kind(element, size.obj))
+        return Data(name, _Pointer(element))
+
+    return _Builtin(emit)
+
+
+def _vector(pointer: Data) -> tuple[Any, range, str]:
+    """The element type, the indices within 16 bytes, and a declaration of both views of those bytes."""
+    element = pointer.ctype.child_type
+    count = 16 // element.dtype.itemsize
+    return element, range(count), f"union {{ uint4 bits; {element} at[{count}]; }} vector;"
 
 
 def _store_vector(env: Any, pointer: Data, items: Data) -> Data:
-    element, indices = pointer.ctype.child_type, range(len(items.ctype.types))
-    listed = ", ".join(f"STD::get<{index}>(items)" for index in indices)
-    singly = " ".join(f"pointer[{index}] = STD::get<{index}>(items);" for index in indices)
+    element, indices, declaration = _vector(pointer)
+    filling = " ".join(f"vector.at[{index}] = STD::get<{index}>(items);" for index in indices)
+    singly = " ".join(f"pointer[{index}] = vector.at[{index}];" for index in indices)
+    # The compiler would merge a plain 16-byte assignment with the other branch.
     env.generated.add_code(
-        f"__device__ void store_vector({element}* pointer, {items.ctype} items) {{\n"
-        f"  struct __align__(16) Vector {{ {element} at[{len(indices)}]; }};\n"
-        f"  if ((size_t)pointer % 16 == 0) *(Vector*)pointer = Vector{{{listed}}}; else {{ {singly} }}\n}}"
+        f"__device__ void store_vector({element}* pointer, {items.ctype} items) {{ {declaration} {filling}\n"
+        f"  if ((size_t)pointer % 16 == 0) __stwb((uint4*)pointer, vector.bits); else {{ {singly} }}\n}}"
     )
     return Data(f"store_vector({pointer.code}, {items.code})", _VOID)
+
+
+def _load_vector(env: Any, pointer: Data) -> Data:
+    element, indices, declaration = _vector(pointer)
+    result = _cuda_types.Tuple([element for _ in indices])
+    env.generated.add_code(
+        f"__device__ {result} load_vector({element}* pointer) {{ {declaration}\n"
+        f"  vector.bits = __ldg((uint4*)pointer);\n"
+        f"  return {result}({', '.join(f'vector.at[{index}]' for index in indices)});\n}}"
+    )
+    return Data(f"load_vector({pointer.code})", result)
 
 
 _INTRINSICS = {
@@ -114,8 +146,12 @@ _INTRINSICS = {
     "real_part": _by_dtype(complex64=("{}.real()", "f4"), complex128=("{}.real()", "f8")),
     "imag_part": _by_dtype(complex64=("{}.imag()", "f4"), complex128=("{}.imag()", "f8")),
     "make_complex": _by_dtype(float32=("complex<float>({}, {})", "c8"), float64=("complex<double>({}, {})", "c16")),
-    "scratch": _Builtin(_scratch),
+    "wide_product": _expression("wide_product({}, {})"),
+    "scratch": _memory(_cuda_types.SharedMem),
+    "private": _memory(_PrivateMemory),
+    "load_vector": _Builtin(_load_vector),
     "accumulate": _expression("(void)atomicAdd((unsigned long long*){}, (unsigned long long){})", _VOID),
+    "fetch_add": _expression("atomicAdd({}, {})", _cuda_types.Scalar(np.float64)),
     "raise_to": _expression("(void)atomicMax({}, (long long){})", _VOID),
     "store_vector": _Builtin(_store_vector),
     "wide_vectors": _Builtin(lambda env: Constant(None)),

@@ -34,15 +34,21 @@ fma = Intrinsic("fma")
 difference = Intrinsic("difference")
 #: Of a non-negative int64.
 bit_length = Intrinsic("bit_length")
+#: The 64-bit product of the low halves of two uint64.
+wide_product = Intrinsic("wide_product")
 real_part = Intrinsic("real_part")
 imag_part = Intrinsic("imag_part")
 make_complex = Intrinsic("make_complex")
 
 #: `scratch(dtype, size)`: memory that lasts for the call. On the GPU the threads of a block share it.
 scratch = Intrinsic("scratch")
+#: Like `scratch`, for one thread alone.
+private = Intrinsic("private")
 #: `accumulate(pointer, value)` adds to a 64-bit integer, and `raise_to` takes the maximum. Atomic on the GPU.
 accumulate = Intrinsic("accumulate")
 raise_to = Intrinsic("raise_to")
+#: `fetch_add(pointer, value)` adds to a double and gives what was there before. Atomic on the GPU.
+fetch_add = Intrinsic("fetch_add")
 #: `store_vector(pointer, values)` stores a tuple of 16 bytes, at once where the address allows.
 store_vector = Intrinsic("store_vector")
 #: Lets the calling kernel use the CPU's widest vectors.
@@ -61,5 +67,7 @@ ballot = Intrinsic("ballot")
 block = Intrinsic("block")
 thread = Intrinsic("thread")
 sync_block = Intrinsic("sync_block")
+#: A tuple of the 16 bytes at an aligned address, which nothing writes during the kernel.
+load_vector = Intrinsic("load_vector")
 BLOCK = 256
 WARP = 32

@@ -91,7 +91,9 @@ def run_map(function: Callable[..., Any], out: Array, operands: Sequence[Any]) -
     a, b, xp = operands[0], operands[-1], module_of(out)
     walk = _walk(out.shape, xp is not np, *(_element_strides(each, out.ndim) for each in (out, a, b)))
     if walk is None:
-        whole = [each if isinstance(each, np.generic) else xp.broadcast_to(each, out.shape) for each in operands]
+        whole: list[Any] = [
+            each if isinstance(each, np.generic) else xp.broadcast_to(each, out.shape) for each in operands
+        ]
         for index in range(len(out)):
             run_map(function, out[index], [each[index] if each.ndim else each for each in whole])
         return

@@ -10,9 +10,10 @@ import numpy as np
 
 from . import cpu_loops, gpu_loops
 from .devices import Array, module_of, on_gpu
+from .elementwise import contiguous
 from .fold import Finish, Fold
 from .intrinsics import BLOCK
-from .tiling import Tiling, for_cpu, for_gpu, nest, slabs
+from .tiling import Tiling, for_cpu, nest, slabs
 
 Axes = tuple[int, ...]
 
@@ -56,8 +57,7 @@ def readable_pieces(
     slowest_first = sorted(cut_axes, key=lambda axis: -strides[axis])
     for box in slabs(shape, slowest_first, _CPU_SLAB if xp is np else _GPU_SLAB):
         copies = [
-            xp.asarray(operand[*box, ...].transpose(order), dtype, order="C")
-            for operand, dtype in zip(operands, fold.operands)
+            contiguous(operand[*box, ...].transpose(order), dtype) for operand, dtype in zip(operands, fold.operands)
         ]
         copied_loops = loops_for(fold, copies, moved_axes)
         assert copied_loops, "a C-ordered copy has one loop for its kept axes and one for the others"
@@ -65,7 +65,6 @@ def readable_pieces(
 
 
 tiled_for_cpu = lru_cache(maxsize=4096)(for_cpu)
-tiled_for_gpu = lru_cache(maxsize=4096)(for_gpu)
 
 
 def run_fold(
@@ -75,10 +74,8 @@ def run_fold(
     if not on_gpu(out):
         arguments = divisor_arguments(divisor, out)
         return cpu_loops.fold_kernel(fold, finish).cpu(out, operands[0], operands[-1], tiled_for_cpu(loops), *arguments)
-    tiling = tiled_for_gpu(loops, BLOCK, False)
-    gpu_loops.fold_kernel(fold, finish).gpu(
-        tiling.blocks, out, operands[0], operands[-1], tiling, *divisor_arguments(divisor, out)
-    )
+    tiling = gpu_loops.tiled(loops, BLOCK, split_depth=False)
+    gpu_loops.launch_fold(fold, finish, out, operands[0], operands[-1], tiling, *divisor_arguments(divisor, out))
     return True
 
 
@@ -99,8 +96,8 @@ def by_outputs(
     for box, pieces, loops in readable_pieces(fold, operands, axes, kept):
         out_box = tuple(box[axis] for axis in kept)
         part = out[*out_box, ...]
-        contiguous = part if part.flags.c_contiguous else module_of(out).empty(part.shape, out.dtype)
-        fill(contiguous, pieces, loops, out_box)
-        if contiguous is not part:
-            part[...] = contiguous
+        dense = part if part.flags.c_contiguous else module_of(out).empty(part.shape, out.dtype)
+        fill(dense, pieces, loops, out_box)
+        if dense is not part:
+            part[...] = dense
     return out

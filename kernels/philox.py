@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from .intrinsics import Number
+from .intrinsics import Number, wide_product
 
 # Each 32-bit word sits in a uint64, where a CPU multiplies a whole vector of them in one instruction.
 Words = tuple[Number, Number, Number, Number]
@@ -22,10 +22,9 @@ def philox(key: Number, position: Number, subsequence: Number) -> Words:
     """The four words for a counter of (position, subsequence). All three are uint64."""
     key0, key1 = key, key >> _HALF
     x0, x1, x2, x3 = position, position >> _HALF, subsequence, subsequence >> _HALF
-    # Only the low half of each variable counts; masking just before a multiply is free.
+    # Only the low half of each variable counts.
     for _ in range(10):
-        first = (x0 & _LOW) * _MULTIPLIER_0
-        second = (x2 & _LOW) * _MULTIPLIER_1
+        first, second = wide_product(x0, _MULTIPLIER_0), wide_product(x2, _MULTIPLIER_1)
         x0, x1, x2, x3 = (second >> _HALF) ^ x1 ^ key0, second, (first >> _HALF) ^ x3 ^ key1, first
         key0, key1 = key0 + _KEY_STEP_0, key1 + _KEY_STEP_1
     return x0 & _LOW, x1 & _LOW, x2 & _LOW, x3 & _LOW

@@ -12,6 +12,7 @@ from .elementwise import cast
 from .exact import ExactSum
 from .extremes import Extreme
 from .operands import Axes, kept_shape
+from .product import ExactProduct
 from .reducer import Reducer, Tally
 
 OPS = ("sum", "prod", "max", "min", "any", "all")
@@ -32,6 +33,8 @@ class IntegerReducer(Reducer):
 
     def reduce(self, *operands: Array) -> Array:
         array, xp = operands[0], module_of(operands[0])
+        if self._op == "sum" and array.dtype.kind == "b" and len(self.axes) == array.ndim and xp is np:
+            return np.array(np.count_nonzero(array)).astype(self.dtype)
         if self._op in ("sum", "prod"):
             return xp.asarray(getattr(array, self._op)(self.axes, self.dtype))
         if self._op in ("max", "min") and not array.size:
@@ -61,6 +64,8 @@ def reducer_for(op: str, source: np.dtype, dtype: np.dtype, axes: Axes, divisor:
         return IntegerReducer(op, dtype, axes)
     if op == "sum":
         return ExactSum(terms.elements(np.finfo(source).dtype if source.kind == "c" else source), dtype, axes, divisor)
+    if op == "prod" and dtype.kind == "f":
+        return ExactProduct(source, dtype, axes)
     if op in ("max", "min") and dtype.kind == "f":
         return Extreme(dtype, axes, largest=op == "max")
     raise TypeError(f"{op} of {dtype} is not supported")

@@ -10,9 +10,9 @@ import numpy as np
 
 from .cascade import Cascade, deciding
 from .compiler import Kernel
-from .digits import COUNTERS, Window, carry, rounding
+from .digits import COUNTERS, MOST_WORDS, Window, carry, rounding
 from .fold import Finish
-from .intrinsics import BLOCK, WARP, Pointer, ballot, bit_length, lane, lanes, scratch, sync_team, team, teams
+from .intrinsics import BLOCK, WARP, Pointer, ballot, bit_length, lane, lanes, private, scratch, sync_team, team, teams
 from .terms import Term, loaded_as
 from .tiling import Tiling
 
@@ -101,13 +101,15 @@ def redo_kernel(term: Term, dtype: np.dtype, division: Division) -> Kernel:
 
 @cache
 def round_kernel(dtype: np.dtype, division: Division) -> Kernel:
-    """Rounds one wide accumulator for each output, and leaves the words undefined."""
+    """Rounds one wide accumulator for each output."""
     round_words, divisor_of = rounding(dtype), _divisor_reading(division)
 
     def round_all(out: Pointer, words: Pointer, outputs: int, window: Window, divisor: int, divisors: Pointer) -> None:
         count = COUNTERS + window.high - window.low
+        own = private(np.int64, MOST_WORDS)
         for output in range(team() * lanes() + lane(), outputs, teams() * lanes()):
-            own = words + output * count
+            for index in range(count):
+                own[index] = words[output * count + index]
             out[output] = round_words(own, window.low, window.high, divisor_of(divisor, divisors, output))
 
     return Kernel(round_all, loaded_as(dtype), _INT64, int, Window, int, _INT64)

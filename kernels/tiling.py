@@ -15,7 +15,6 @@ CPU_LANES = 4096
 
 _CPU_ROW_LANES = 128
 _CPU_SHORTEST_ROW = 32
-_GPU_BLOCKS = 8192
 _GPU_LEAST_STEPS = 16
 
 
@@ -102,8 +101,8 @@ def for_cpu(loops: Tiling) -> Tiling:
     return loops._replace(width=width, ways=ways, chunk=max(256 * ways, 2048))
 
 
-def for_gpu(loops: Tiling, widest: int, split_depth: bool) -> Tiling:
-    """Tiles of at most `widest` outputs. With `split_depth`, several blocks may share an output."""
+def for_gpu(loops: Tiling, widest: int, resident: int) -> Tiling:
+    """Tiles of at most `widest` outputs. Blocks share an output if that helps to fill `resident` of them."""
     along_depth = _depth_is_fastest(loops)
     most_ways = _power_of_two_up_to(min(BLOCK, loops.depth // _GPU_LEAST_STEPS))
     if not along_depth:
@@ -111,9 +110,10 @@ def for_gpu(loops: Tiling, widest: int, split_depth: bool) -> Tiling:
     width = min(BLOCK // most_ways, widest, loops.outputs)
     ways = _power_of_two_up_to(BLOCK // width)
     chunk = max(loops.depth, 1)
-    if split_depth:
-        turn = ways * _GPU_LEAST_STEPS
-        chunks = ceil_div(_GPU_BLOCKS, ceil_div(loops.outputs, width))
+    if resident:
+        turn, tiles = ways * 2 * _GPU_LEAST_STEPS, ceil_div(loops.outputs, width)
+        # One full wave of blocks, or so many that the last one matters little.
+        chunks = resident // tiles if tiles <= resident // 16 else ceil_div(8 * resident, tiles)
         chunk = turn * min(ceil_div(chunk, chunks * turn), 1 << 14)
     return loops._replace(width=width, ways=ways, chunk=chunk, along_depth=along_depth)
 

@@ -1,7 +1,7 @@
 """Placements, layouts, sharding rules and the reshard planner. Needs no arrays and no MPI."""
 
 from . import catalog
-from .inference import Inference, infer, infer_reverse
+from .inference import Inference, infer, infer_grad, infer_reverse
 from .layout import Layout
 from .placements import Partial, Placement, Replicate, Shard
 from .planner import Plan, plan_move
@@ -18,6 +18,7 @@ __all__ = [
     "Shard",
     "catalog",
     "infer",
+    "infer_grad",
     "infer_reverse",
     "parse",
     "plan_move",

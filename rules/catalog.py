@@ -6,6 +6,8 @@ from functools import lru_cache
 
 from .rule import UNIT, Rule, axis_names
 
+MATMUL = Rule(("...ik", "...kj"), "...ij", "sum", "k")
+
 
 @lru_cache(maxsize=64)
 def elementwise(operands: int) -> Rule:
@@ -25,3 +27,10 @@ def reduction(op: str, ndims: tuple[int, ...], axes: tuple[int, ...], keepdims: 
     inputs = tuple(names[len(names) - ndim :] for ndim in ndims)
     output = "".join((UNIT if keepdims else "") if axis in axes else name for axis, name in enumerate(names))
     return Rule(inputs, output, op, "".join(names[axis] for axis in axes))
+
+
+@lru_cache(maxsize=1024)
+def along(axes: tuple[int, ...], ndim: int, operands: int = 1) -> Rule:
+    """Keeps the shape, and needs `axes` whole."""
+    names = axis_names(ndim)
+    return Rule((names,) * operands, names, whole="".join(names[axis] for axis in axes))

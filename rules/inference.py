@@ -71,6 +71,25 @@ def _infer_reverse(rule: str | Rule, output: Layout, shapes: tuple[tuple[int, ..
     return problem.solution(assignment, dict(zip(rule.output, output.cuts)))
 
 
+def infer_grad(rule: str | Rule, *layouts: Layout) -> Inference:
+    """The backward pass of `infer(rule, *layouts)`: from a gradient in `.output`, ranks compute ones in `.inputs`.
+
+    An operand that was replicated among ranks with different shares of the work has a `Partial("sum")` gradient.
+    """
+    inputs, output = infer(rule, *layouts)
+    is_split = [any(isinstance(each, Shard) for each in along) for along in zip(*(each.placements for each in inputs))]
+    gradients = (
+        layout.with_placements(
+            [
+                Partial("sum") if split and each == Replicate() else each
+                for each, split in zip(layout.placements, is_split)
+            ]
+        )
+        for layout in inputs
+    )
+    return Inference(tuple(gradients), output.resolved())
+
+
 def _common_mesh(layouts: Sequence[Layout]) -> tuple[int, ...]:
     meshes = sorted({layout.mesh for layout in layouts})
     if len(meshes) != 1:

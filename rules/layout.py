@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 from math import prod
@@ -126,6 +126,32 @@ class Layout:
     @property
     def partial_op(self) -> str | None:
         return next((placement.op for placement in self.placements if isinstance(placement, Partial)), None)
+
+    def with_cuts(self, changes: Mapping[int, Sequence[int]]) -> Layout:
+        """The same placements, with other cuts, and so other lengths, on some axes."""
+        cuts = [changes.get(axis, old) for axis, old in enumerate(self.cuts)]
+        return Layout([bounds[-1] for bounds in cuts], self.mesh, self.placements, cuts)
+
+    def with_placements(self, placements: Iterable[Placement]) -> Layout:
+        """An axis keeps its cuts if the same mesh axes shard it."""
+        even = Layout(self.shape, self.mesh, placements)
+        kept = [axis for axis, mesh_axes in enumerate(even.sharded_by) if mesh_axes == self.sharded_by[axis]]
+        return even.with_cuts({axis: self.cuts[axis] for axis in kept})
+
+    def with_axes(self, axes: Sequence[int | None]) -> Layout:
+        """These of its axes, in this order; None adds one of length 1. Mesh axes that sharded others replicate."""
+        placements = [
+            (Shard(axes.index(each.axis)) if each.axis in axes else Replicate()) if isinstance(each, Shard) else each
+            for each in self.placements
+        ]
+        cuts = [(0, 1) if axis is None else self.cuts[axis] for axis in axes]
+        return Layout([bounds[-1] for bounds in cuts], self.mesh, placements, cuts)
+
+    def unsharded(self, axes: Sequence[int]) -> Layout:
+        """With Replicate on the mesh axes that shard `axes`."""
+        return self.with_placements(
+            [Replicate() if isinstance(each, Shard) and each.axis in axes else each for each in self.placements]
+        )
 
     def resolved(self) -> Layout:
         """This layout with Replicate for every Partial."""

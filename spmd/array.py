@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import dis
 import operator
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from math import prod
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .collectives import CollectiveError
-from .kernels.devices import Array, to_host
+from .aliasing import Stale, Storage, expose, writing_back
+from .kernels.devices import Array, read_only, to_host
 from .mesh import Mesh
 from .registry import IMPLEMENTATIONS, unsupported
 from .rules import Layout, Placement
@@ -54,12 +58,30 @@ def _reflected(ufunc: np.ufunc) -> Callable[[ShardedArray, Any], Any]:
     return lambda self, other: NotImplemented if _opts_out(other) else IMPLEMENTATIONS[np.ufunc](ufunc, other, self)
 
 
-def _in_place(ufunc: np.ufunc) -> Callable[[ShardedArray, Any], Any]:
-    return lambda self, other: IMPLEMENTATIONS[np.ufunc](ufunc, self, other, out=self._own_out())
+@lru_cache(maxsize=1024)
+def _is_stored_by_index(code: CodeType, offset: int) -> bool:
+    following = (each.opname for each in dis.get_instructions(code) if each.offset > offset)
+    return next((name for name in following if name != "SWAP"), "") in ("STORE_SUBSCR", "STORE_SLICE")
+
+
+def _in_place(compute: Callable[..., ShardedArray]) -> Callable[[ShardedArray, Any], Any]:
+    def method(self: ShardedArray, other: Any) -> ShardedArray:
+        if self._is_result and not self._layout.shape:
+            return compute(self, other, out=None)
+        # A write to a snapshot raises, but in `x[i] += v` Python makes one before it assigns.
+        write_back = self._storage and writing_back(self)
+        if not write_back or not _is_stored_by_index((caller := sys._getframe(1)).f_code, caller.f_lasti):
+            return compute(self, other, out=(self,))
+        result = compute(self, other, out=(self.copy(),))
+        write_back(result)
+        return result
+
+    return method
 
 
 def _arithmetic(ufunc: np.ufunc) -> tuple[Callable[[ShardedArray, Any], Any], ...]:
-    return _forward(ufunc), _reflected(ufunc), _in_place(ufunc)
+    in_place = _in_place(lambda self, other, out: IMPLEMENTATIONS[np.ufunc](ufunc, self, other, out=out))
+    return _forward(ufunc), _reflected(ufunc), in_place
 
 
 # NumPy's `**` takes these shortcuts, which can differ from `np.power` in the last bit.
@@ -72,13 +94,16 @@ class ShardedArray:
     All ranks of the mesh call each operation together. Properties, `repr` and `str` never communicate.
     """
 
-    __slots__ = ("__weakref__", "_block", "_is_result", "_layout", "_mesh", "_pending")
+    __slots__ = ("__weakref__", "_block", "_ghost", "_is_result", "_layout", "_mesh", "_pending", "_storage")
+    _ghost: np.ndarray
     # Above CuPy's arrays, which would otherwise not hand over `their_array * sharded`.
     __array_priority__ = 1000
     __hash__ = None  # type: ignore[assignment]
 
     def __init__(self, mesh: Mesh, layout: Layout, block: Array, pending: Pending | None = None) -> None:
-        self._mesh, self._layout, self._block, self._pending = mesh, layout, block, pending
+        self._mesh, self._layout, self._block = mesh, layout, block
+        self._pending: Pending | Stale | None = pending
+        self._storage: Storage | None = None
         #: Whether NumPy would have given a scalar, if there are no axes.
         self._is_result = True
 
@@ -121,15 +146,12 @@ class ShardedArray:
 
     @property
     def local(self) -> Array:
-        """This rank's block. A NumPy block is read-only where replicated, since the copies must stay equal."""
+        """This rank's block. A NumPy block is read-only if it is a replica or part of a snapshot."""
         if self._pending:
-            raise CollectiveError(
-                f"this array is {list(self.placements)}, so no rank has its values yet: "
-                "call `spmd.resolve(x)` on all ranks first"
-            )
-        if self._layout.replicated_axes and isinstance(self._block, np.ndarray):
-            return np.broadcast_to(self._block, self._block.shape)
-        return self._block
+            raise self._pending.refusal(self)
+        expose(self)
+        shared = self._layout.replicated_axes or (self._storage and self._storage.has_base)
+        return read_only(self._block) if shared else self._block
 
     @property
     def local_slices(self) -> tuple[slice, ...]:
@@ -140,9 +162,6 @@ class ShardedArray:
         if self._pending:
             self._pending.settle(self)
         return self._block
-
-    def _own_out(self) -> tuple[ShardedArray] | None:
-        return None if self._is_result and not self._layout.shape else (self,)
 
     def redistribute(
         self, placements: Iterable[Placement] | None = None, *, like: ShardedArray | None = None
@@ -194,8 +213,20 @@ class ShardedArray:
             raise TypeError("len() of unsized object")
         return self._layout.shape[0]
 
+    def __iter__(self) -> Iterator[ShardedArray]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __contains__(self, value: Any) -> bool:
+        return bool((self == value).any())
+
+    def __getitem__(self, key: Any) -> ShardedArray:
+        return IMPLEMENTATIONS["getitem"](self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        IMPLEMENTATIONS["setitem"](self, key, value)
+
     def __repr__(self) -> str:
-        state = "pending, " if self._pending else "" if self.ndim else f"{self._block}, "
+        state = f"{self._pending.state}, " if self._pending else "" if self.ndim else f"{self._block}, "
         layout = f"placements={self.placements}, {self._mesh}"
         return f"ShardedArray({state}shape={self.shape}, dtype={self.dtype}, {layout})"
 
@@ -216,6 +247,8 @@ class ShardedArray:
         if method in ("reduce", "accumulate"):
             options.setdefault("axis", 0)
             options["out"] = options.get("out", [None])[0]
+            if options.get("dtype", ...) is None:
+                del options["dtype"]
         return IMPLEMENTATIONS[ufunc, method](*operands, **options)
 
     def __reduce__(self) -> Any:
@@ -236,10 +269,7 @@ class ShardedArray:
     def __pow__(self, exponent: Any) -> ShardedArray:
         return NotImplemented if _opts_out(exponent) else self._power(exponent, None)
 
-    def __ipow__(self, exponent: Any) -> ShardedArray:
-        return self._power(exponent, self._own_out())
-
-    __rpow__ = _reflected(np.power)
+    __rpow__, __ipow__ = _reflected(np.power), _in_place(_power)
     __add__, __radd__, __iadd__ = _arithmetic(np.add)
     __sub__, __rsub__, __isub__ = _arithmetic(np.subtract)
     __mul__, __rmul__, __imul__ = _arithmetic(np.multiply)
@@ -253,7 +283,7 @@ class ShardedArray:
     __rshift__, __rrshift__, __irshift__ = _arithmetic(np.right_shift)
     __matmul__, __rmatmul__, __imatmul__ = _arithmetic(np.matmul)
     __divmod__, __rdivmod__ = _forward(np.divmod), _reflected(np.divmod)
-    __eq__, __ne__ = _forward(np.equal), _forward(np.not_equal)  # type: ignore[assignment]
+    __eq__, __ne__ = _forward(np.equal), _forward(np.not_equal)
     __lt__, __le__ = _forward(np.less), _forward(np.less_equal)
     __gt__, __ge__ = _forward(np.greater), _forward(np.greater_equal)
     __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
@@ -264,6 +294,15 @@ class ShardedArray:
         listed = axes[0] if len(axes) == 1 and not isinstance(axes[0], int | np.integer) else axes or None
         return IMPLEMENTATIONS[np.transpose](self, listed)
 
+    def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> ShardedArray:
+        return IMPLEMENTATIONS[np.reshape](self, shape[0] if len(shape) == 1 else shape, order, copy=copy)
+
+    def flatten(self, order: str = "C") -> ShardedArray:
+        return self.reshape(-1, order=order, copy=True)
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
     T = property(transpose)
     mT = property(_method(np.matrix_transpose))
     real, imag = property(_method(np.real)), property(_method(np.imag))
@@ -272,3 +311,7 @@ class ShardedArray:
     sum, mean = _method(np.sum), _method(np.mean)
     max, min = _method(np.max), _method(np.min)
     any, all = _method(np.any), _method(np.all)
+    prod, var, std = _method(np.prod), _method(np.var), _method(np.std)
+    argmax, argmin, cumsum = _method(np.argmax), _method(np.argmin), _method(np.cumsum)
+    ravel, squeeze, dot = _method(np.ravel), _method(np.squeeze), _method(np.dot)
+    take, nonzero, round = _method(np.take), _method(np.nonzero), _method(np.round)

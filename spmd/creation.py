@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -15,14 +15,16 @@ from .mesh import Mesh
 from .movement import check_partial, layout_like
 from .pending import with_value
 from .primitive import as_operand
+from .registry import operation
 from .rules import Layout, Placement
+from .rules.reshaping import along_longest_axis
 from .ufuncs import copyto
 
 Placements = Iterable[Placement] | None
 
 
 def checked_shape(shape: Any) -> tuple[int, ...]:
-    return tuple(map(operator.index, shape if isinstance(shape, Iterable) and np.ndim(shape) else [shape]))
+    return tuple(map(operator.index, shape if np.ndim(shape) else [shape]))
 
 
 def checked_mesh(mesh: Any) -> Mesh:
@@ -52,14 +54,15 @@ def created(mesh: Mesh, layout: Layout, block: Array) -> ShardedArray:
     return array
 
 
+@operation(rule="none")
 def empty(
     shape: Any = None, dtype: Any = float, *, mesh: Mesh | None = None, placements: Placements = None, like: Any = None
 ) -> ShardedArray:
-    """An array whose values are left to chance, and so may differ between replicas, until it is written."""
-    mesh, layout = new_layout(shape, mesh, placements, like)
-    return created(mesh, layout, mesh._xp.empty(layout.block_shape(mesh.rank), checked_dtype(dtype)))
+    """Zeros, since values left to chance would differ between runs and replicas."""
+    return zeros(shape, dtype, mesh=mesh, placements=placements, like=like)
 
 
+@operation(rule="none")
 def zeros(
     shape: Any = None, dtype: Any = float, *, mesh: Mesh | None = None, placements: Placements = None, like: Any = None
 ) -> ShardedArray:
@@ -67,12 +70,14 @@ def zeros(
     return created(mesh, layout, mesh._xp.zeros(layout.block_shape(mesh.rank), checked_dtype(dtype)))
 
 
+@operation(rule="none")
 def ones(
     shape: Any = None, dtype: Any = float, *, mesh: Mesh | None = None, placements: Placements = None, like: Any = None
 ) -> ShardedArray:
     return full(shape, 1, checked_dtype(dtype), mesh=mesh, placements=placements, like=like)
 
 
+@operation(rule="none")
 def full(
     shape: Any = None,
     fill_value: Any = None,
@@ -94,11 +99,57 @@ def full(
     return created(mesh, layout, filled._block)
 
 
+def global_indices(mesh: Mesh, layout: Layout) -> ShardedArray:
+    """Each element's position in C order."""
+    block = mesh._xp.zeros((), np.int64)
+    for length, own in zip(layout.shape, layout.box(mesh.rank)):
+        block = block[..., None] * length + mesh._xp.arange(own.start, own.stop)
+    return ShardedArray(mesh, layout, block)
+
+
+def _like(create: Callable[..., ShardedArray], a: ShardedArray, dtype: Any, shape: Any, **options: Any) -> ShardedArray:
+    dtype = a.dtype if dtype is None else dtype
+    if shape is None or checked_shape(shape) == a.shape:
+        return create(dtype=dtype, like=a, **options)
+    layout, shape = a._layout.resolved(), checked_shape(shape)
+    placements = (layout if len(shape) == a.ndim else along_longest_axis(layout, shape)).placements
+    return create(shape, dtype=dtype, mesh=a._mesh, placements=placements, **options)
+
+
+@operation(np.empty_like, rule="none")
+def empty_like(
+    a: ShardedArray, dtype: Any = None, order: str = "K", subok: bool = True, shape: Any = None
+) -> ShardedArray:
+    return _like(empty, a, dtype, shape)
+
+
+@operation(np.zeros_like, rule="none")
+def zeros_like(
+    a: ShardedArray, dtype: Any = None, order: str = "K", subok: bool = True, shape: Any = None
+) -> ShardedArray:
+    return _like(zeros, a, dtype, shape)
+
+
+@operation(np.ones_like, rule="none")
+def ones_like(
+    a: ShardedArray, dtype: Any = None, order: str = "K", subok: bool = True, shape: Any = None
+) -> ShardedArray:
+    return _like(ones, a, dtype, shape)
+
+
+@operation(np.full_like, rule="none")
+def full_like(
+    a: ShardedArray, fill_value: Any, dtype: Any = None, order: str = "K", subok: bool = True, shape: Any = None
+) -> ShardedArray:
+    return _like(full, a, dtype, shape, fill_value=fill_value)
+
+
 def _own_indices(layout: Layout, mesh: Mesh) -> np.ndarray:
     (own,) = layout.box(mesh.rank)
     return np.arange(own.start, own.stop)
 
 
+@operation(rule="none")
 def arange(
     start: Any,
     stop: Any = None,
@@ -128,6 +179,7 @@ def arange(
     return created(mesh, layout, to_module(block, mesh._xp))
 
 
+@operation(rule="none")
 def linspace(
     start: Any,
     stop: Any,

@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from .aliasing import expose
 from .array import ShardedArray
 from .collectives.errors import by_rank
-from .collectives.merging import piece_dtype
+from .collectives.merging import piece_reducer
 from .creation import Placements, checked_mesh, created
 from .kernels.devices import Array, as_plain_array, checked_dtype, device_of, on_gpu, to_module
 from .mesh import Mesh
 from .movement import checked_root
 from .pending import PendingPieces
+from .registry import operation
 from .rules import Layout
 
 
@@ -35,6 +37,7 @@ def _read(source: Any, box: tuple[slice, ...], fill: Any, mesh: Mesh) -> Array:
     return to_module(block.astype(dtype, order="C", copy=same_device), mesh._xp)
 
 
+@operation(rule="none", waits=True)
 def distribute(
     source: Any, mesh: Mesh | None = None, placements: Placements = None, *, root: int | None = None, fill: Any = None
 ) -> ShardedArray:
@@ -79,7 +82,8 @@ def _distribute_from(root: int, source: Any, mesh: Mesh, placements: Placements,
 
     layout = Layout(group.share_outcome(call, convert)[root], mesh.shape, placements)
     call, dtype = f"{call} to {layout}", None
-    outgoing = own = None
+    outgoing: Array = None
+    own = None
 
     def read() -> Any:
         nonlocal outgoing
@@ -95,6 +99,7 @@ def _distribute_from(root: int, source: Any, mesh: Mesh, placements: Placements,
     return created(mesh, layout, own)
 
 
+@operation(rule="none")
 def from_local(block: Any, mesh: Mesh, placements: Placements) -> ShardedArray:
     """The array that the ranks' blocks make up, in rank order. It shares their memory.
 
@@ -117,8 +122,9 @@ def from_local(block: Any, mesh: Mesh, placements: Placements) -> ShardedArray:
         )
     layout = Layout.from_blocks(shapes, mesh.shape, placements)
     if layout.partial_op is None:
-        return created(mesh, layout, block)
-    dtype = piece_dtype(layout.partial_op, checked_dtype(block.dtype))
+        expose(array := created(mesh, layout, block))
+        return array
+    dtype = piece_reducer(layout.partial_op, checked_dtype(block.dtype)).dtype
     array = ShardedArray(mesh, layout, None, PendingPieces(mesh, layout, block, dtype))
     array._is_result = False
     return array

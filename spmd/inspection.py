@@ -18,7 +18,7 @@ from .registry import operation
 from .rules import Layout
 
 
-@operation(guarantee="device")
+@operation(waits=True)
 def fingerprint(x: Any) -> str:
     """16 hex digits that stand for the shape, the dtype, and each value at its position.
 

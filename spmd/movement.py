@@ -15,26 +15,51 @@ from .mesh import Mesh
 from .pending import with_value
 from .registry import operation
 from .rules import Layout, Placement, plan_move
-from .rules.planner import elements_moved
+from .rules.planner import Maps, is_local
 
 
 @lru_cache(maxsize=1024)
-def _described(source: Layout, target: Layout, dtype: np.dtype) -> str:
-    return f"a move of {dtype.name} from {source} to {target}"
+def _described(source: Layout, target: Layout, dtype: np.dtype, maps: Maps | None) -> str:
+    return f"a move of {dtype.name} from {source} to {target}" + (f" by {maps}" if maps else "")
 
 
 def move(mesh: Mesh, block: Array, source: Layout, target: Layout, copy: bool = False) -> Array:
     """This rank's block in `target`. Where no rank needs another's data, it is a view unless `copy` is set."""
-    plan, dtype = plan_move(source, target, mesh.rank), block.dtype.newbyteorder("=")
-    if not elements_moved(source, target):
-        kept = next((box for peer, box in plan.sends if peer == mesh.rank), None)
-        view = mesh._xp.empty(target.block_shape(mesh.rank), dtype) if kept is None else block[*kept, ...]
-        return view.astype(dtype, order="C") if copy else view
-    mesh._group.agree(_described(source, target, dtype))
+    if source is target and not copy:
+        return block
+    if not is_local(source, target):
+        return move_mapped(mesh, block, source, target, None)
+    dtype = block.dtype.newbyteorder("=")
+    kept = next((box for peer, box in plan_move(source, target, mesh.rank).sends if peer == mesh.rank), None)
+    view = mesh._xp.empty(target.block_shape(mesh.rank), dtype) if kept is None else block[*kept, ...]
+    return view.astype(dtype, order="C") if copy else view
+
+
+def move_mapped(mesh: Mesh, block: Array, source: Layout, target: Layout, maps: Maps | None) -> Array:
+    """A new block in `target`, with the elements that `maps` names."""
+    plan, dtype = plan_move(source, target, mesh.rank, maps), block.dtype.newbyteorder("=")
     moved = mesh._xp.empty(target.block_shape(mesh.rank), dtype)
-    sends = [(peer, block[box]) for peer, box in plan.sends]
-    mesh._group.exchange(sends, [(peer, moved[box]) for peer, box in plan.receives], mesh._xp is not np)
+    sends = [(peer, block[box or ...]) for peer, box in plan.sends]
+    receives = [(peer, moved[box or ...]) for peer, box in plan.receives]
+    if is_local(source, target, maps):
+        for (_, part), (_, place) in zip(sends, receives):
+            place[...] = part
+    else:
+        mesh._group.agree(_described(source, target, dtype, maps))
+        mesh._group.exchange(sends, receives, mesh._xp is not np)
     return moved
+
+
+def moved(x: ShardedArray, target: Layout) -> ShardedArray:
+    """To be read only, since it may share x's memory."""
+    return ShardedArray(x._mesh, target, move(x._mesh, x._resolved_block(), x._layout, target))
+
+
+def layout_of(x: ShardedArray) -> Layout:
+    """Resolves `x` if it is pending."""
+    if x._pending:
+        x._pending.settle(x)
+    return x._layout
 
 
 def common_mesh(first: Mesh, other: Mesh) -> Mesh:
@@ -53,7 +78,7 @@ def layout_like(like: Any, shape: tuple[int, ...] | None) -> Layout:
     return like._layout.resolved()
 
 
-@operation("redistribute", guarantee="device")
+@operation("redistribute", rule="planned move")
 def redistribute(x: ShardedArray, placements: Iterable[Placement] | None, like: ShardedArray | None) -> ShardedArray:
     if like is None:
         target = Layout(x.shape, x._mesh.shape, placements)
@@ -78,7 +103,7 @@ def checked_root(root: Any, mesh: Mesh) -> int:
     return operator.index(root)
 
 
-@operation("gather", guarantee="device")
+@operation("gather", rule="planned move", waits=True)
 def gather(x: ShardedArray, root: int | None) -> np.ndarray | None:
     mesh = x._mesh
     if root is not None:

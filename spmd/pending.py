@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .array import ShardedArray
+from .collectives import CollectiveError
 from .collectives.merging import Share, allreduce, merge, piece_share
 from .kernels.devices import Array
 from .mesh import Mesh
@@ -20,9 +21,16 @@ class Pending:
     """A value that each rank has already: Partial only in name, as after a move from Replicate."""
 
     __slots__ = ("block", "dtype")
+    state = "pending"
 
     def __init__(self, block: Array) -> None:
         self.block, self.dtype = block, block.dtype
+
+    def refusal(self, array: ShardedArray) -> Exception:
+        return CollectiveError(
+            f"this array is {list(array.placements)}, so no rank has its values yet: "
+            "call `spmd.resolve(x)` on all ranks first"
+        )
 
     def settle(self, array: ShardedArray) -> None:
         """A collective: turns the array's Partial placements into Replicate."""

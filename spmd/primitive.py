@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from .aliasing import about_to_write
 from .array import ShardedArray
 from .kernels.devices import Array, as_plain_array, checked_dtype, on_gpu, to_module
 from .mesh import Mesh
-from .movement import common_mesh, move
+from .movement import common_mesh, layout_of, move
 from .pending import resolve
 from .rules import Layout, Rule, catalog, infer, infer_reverse
 
@@ -33,6 +34,21 @@ def as_operand(value: Any) -> Operand:
 @lru_cache(maxsize=1024)
 def _replicated(shape: tuple[int, ...], mesh_shape: tuple[int, ...]) -> Layout:
     return Layout(shape, mesh_shape, [])
+
+
+def as_sharded(mesh: Mesh, value: Any, dtype: np.dtype | None = None) -> ShardedArray:
+    """A plain value as a replicated array, which may share its memory. A Python scalar gets `dtype`."""
+    operand = as_operand(value)
+    if type(operand) is ShardedArray:
+        common_mesh(mesh, operand._mesh)
+        return operand
+    block = to_module(np.asarray(operand, dtype) if type(operand) in _SCALARS else as_plain_array(operand), mesh._xp)
+    return ShardedArray(mesh, _replicated(block.shape, mesh.shape), block)
+
+
+def all_sharded(*values: Any) -> list[ShardedArray]:
+    mesh = mesh_of(values)
+    return [as_sharded(mesh, value) for value in values]
 
 
 def mesh_of(operands: Sequence[Operand]) -> Mesh:
@@ -84,14 +100,24 @@ def apply(rule: Rule | str, function: Callable[..., Any], *operands: Operand) ->
     return ShardedArray(mesh, output, result if output.shape else mesh._xp.asarray(result))
 
 
+@lru_cache(maxsize=4096)
+def _broadcasting_to(target: Layout, *shapes: tuple[int, ...]) -> tuple[Layout, ...]:
+    if (whole := np.broadcast_shapes(target.shape, *shapes)) != target.shape:
+        raise ValueError(f"output operand with shape {target.shape} doesn't match the broadcast shape {whole}")
+    return infer_reverse(catalog.elementwise(len(shapes) + 1), target, target.shape, *shapes).inputs[1:]
+
+
+def blocks_in(mesh: Mesh, target: Layout, operands: Sequence[Operand]) -> list[Array]:
+    """The parts of the operands that broadcast to this rank's block in `target`."""
+    inputs = _broadcasting_to(target, *[layout.shape for layout in layouts_of(mesh, operands)])
+    return [block_in(mesh, operand, layout) for operand, layout in zip(operands, inputs)]
+
+
 def blocks_for(out: ShardedArray, operands: Sequence[Operand]) -> list[Array]:
-    """The parts of the operands that broadcast to this rank's block of `out`, which is to be written."""
-    mesh = mesh_of([out, *operands])
-    shapes = [layout.shape for layout in layouts_of(mesh, [out, *operands])]
-    if shapes.count(out.shape) < len(shapes) and (whole := np.broadcast_shapes(*shapes)) != out.shape:
-        raise ValueError(f"output operand with shape {out.shape} doesn't match the broadcast shape {whole}")
-    inputs = infer_reverse(catalog.elementwise(len(shapes)), out._layout, *shapes).inputs
-    return [block_in(mesh, operand, layout) for operand, layout in zip(operands, inputs[1:])]
+    """As `blocks_in`, for an array that is about to be written."""
+    blocks = blocks_in(mesh_of([out, *operands]), layout_of(out), operands)
+    about_to_write(out)
+    return blocks
 
 
 def checked_out(out: Any) -> ShardedArray:

@@ -113,7 +113,7 @@ class Generator:
         self._fill(block, layout.shape, layout.box(mesh.rank), order, scale)
         return array
 
-    @operation(guarantee="device")
+    @operation(rule="none")
     def random(
         self,
         size: Any = None,
@@ -139,7 +139,7 @@ class Generator:
             copyto(out, self._draw(out.shape, dtype, order, None, mesh, placements, out))
         return out
 
-    @operation(guarantee="device")
+    @operation(rule="none")
     def uniform(
         self,
         low: Any = 0.0,

@@ -11,12 +11,15 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from .array import ShardedArray
-from .collectives.merging import Share, travels_with_header
+from .collectives.merging import Share, combiner, travels_with_header
 from .kernels.devices import Array
-from .kernels.operands import Axes
+from .kernels.exact import ExactSum
+from .kernels.operands import Axes, kept_shape
 from .kernels.reducer import Reducer
+from .kernels.states import Combine, alone
+from .kernels.terms import Term
 from .mesh import Mesh
-from .movement import move
+from .movement import move, moved
 from .pending import PendingTally, sharing_ranks, with_value
 from .primitive import Operand, block_in, layouts_of, mesh_of
 from .rules import Layout, catalog, infer
@@ -35,6 +38,8 @@ class Plan(NamedTuple):
     result_shape: tuple[int, ...]
     ranks: Sequence[int]
     full_bytes: int
+    #: The most terms that one rank has for a result.
+    terms: int
     call: str
 
 
@@ -64,7 +69,10 @@ def plan_reduction(
     block_shape = np.broadcast_shapes(*(layout.block_shape(rank) for layout in inputs))
     call = f"{name} to {dtype} over axes {axes} of {', '.join(map(repr, inputs))}"
     ranks = sharing_ranks(computed, rank)
-    return Plan(inputs, block_shape, computed, output, computed.block_shape(rank), ranks, largest * full_bytes, call)
+    terms = max(prod(layout.largest_block) for layout in inputs) // max(prod(computed.largest_block), 1)
+    return Plan(
+        inputs, block_shape, computed, output, computed.block_shape(rank), ranks, largest * full_bytes, terms, call
+    )
 
 
 def plan_for(name: str, op: str, reducer: Reducer, keepdims: bool, mesh: Mesh, operands: Sequence[Operand]) -> Plan:
@@ -82,14 +90,22 @@ def planned_blocks(plan: Plan, mesh: Mesh, operands: Sequence[Operand]) -> list[
     return blocks
 
 
+def combine_among(mesh: Mesh, call: str, ranks: Sequence[int]) -> Combine:
+    """A collective, unless no rank shares its work."""
+    return alone if len(ranks) == 1 else combiner(mesh._group, call, ranks, mesh._xp is not np)
+
+
 def run(plan: Plan, reducer: Reducer, mesh: Mesh, blocks: Sequence[Array]) -> ShardedArray:
-    if len(plan.ranks) > 1:
+    if len(plan.ranks) == 1:
+        block = reducer.reduce(*blocks)
+    elif not reducer.can_absorb or (plan.terms >= reducer.eager_from and mesh._xp is np):
+        block = reducer.reduce_among(combine_among(mesh, plan.call, plan.ranks), *blocks)
+    else:
         tally = reducer.absorb(*blocks, full=travels_with_header(plan.full_bytes))
         share = Share(reducer, tally, plan.ranks, plan.full_bytes)
-        return ShardedArray(
-            mesh, plan.output, None, PendingTally(plan.call, mesh._group.next_serial(), share, plan.result_shape)
-        )
-    block = reducer.reduce(*blocks).reshape(plan.result_shape)
+        pending = PendingTally(plan.call, mesh._group.next_serial(), share, plan.result_shape)
+        return ShardedArray(mesh, plan.output, None, pending)
+    block = block.reshape(plan.result_shape)
     if plan.computed is not plan.output:
         block = move(mesh, block, plan.computed.resolved(), plan.output.resolved())
     return with_value(mesh, plan.output, block)
@@ -100,3 +116,20 @@ def reduce(name: str, op: str, reducer: Reducer, keepdims: bool, *operands: Oper
     mesh = mesh_of(operands)
     plan = plan_for(name, op, reducer, keepdims, mesh, operands)
     return run(plan, reducer, mesh, planned_blocks(plan, mesh, operands))
+
+
+@lru_cache(maxsize=1024)
+def _summing(term: Term, dtype: np.dtype, axes: Axes, divisor: int | None) -> ExactSum:
+    return ExactSum(term, dtype, axes, divisor)
+
+
+def exact_sum(
+    name: str, term: Term, dtype: np.dtype, axes: Axes, keepdims: bool, *operands: Operand, divisor: Any = None
+) -> ShardedArray:
+    """The sum of `term`, divided before it is rounded by an int, or by an int64 array of the result's shape."""
+    if type(divisor) is not ShardedArray:
+        return reduce(name, "sum", _summing(term, dtype, axes, divisor), keepdims, *operands)
+    mesh = mesh_of(operands)
+    plan = plan_for(name, "sum", _summing(term, dtype, axes, 1), keepdims, mesh, operands)
+    divisors = moved(divisor, plan.computed.resolved())._block.reshape(kept_shape(plan.block_shape, axes))
+    return run(plan, ExactSum(term, dtype, axes, divisors), mesh, planned_blocks(plan, mesh, operands))

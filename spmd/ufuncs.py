@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from .array import ShardedArray
-from .kernels.devices import checked_dtype
+from .kernels.devices import checked_dtype, to_module
 from .kernels.elementwise import BlockFunction, block_function, cast
-from .primitive import Operand, apply, as_operand, blocks_for, checked_out, mesh_of
+from .primitive import Operand, all_sharded, apply, as_operand, blocks_for, checked_out, mesh_of
 from .registry import IMPLEMENTATIONS, operation, unsupported
 from .rules import catalog
 
@@ -28,12 +28,14 @@ def dtype_kind(operand: Operand) -> Any:
 @lru_cache(maxsize=4096, typed=True)
 def _function(ufunc: np.ufunc, device: str, dtype: Any, casting: Any, *kinds: Any) -> BlockFunction:
     kinds += (None,) * (ufunc.nargs - len(kinds))
-    asked = {} if dtype is None else {"signature": (None,) * ufunc.nin + (checked_dtype(dtype),) * ufunc.nout}
+    asked: dict[str, Any] = (
+        {} if dtype is None else {"signature": (None,) * ufunc.nin + (checked_dtype(dtype),) * ufunc.nout}
+    )
     loop = ufunc.resolve_dtypes(kinds, casting=casting, **asked)
     return block_function(ufunc, tuple(map(checked_dtype, loop)), device, dtype is None and casting == "same_kind")
 
 
-@operation(np.ufunc, guarantee="layout")
+@operation(np.ufunc, guarantee="layout", rule=catalog.elementwise(2))
 def ufunc_(
     ufunc: np.ufunc,
     *inputs: Any,
@@ -62,7 +64,7 @@ def ufunc_(
         function(*blocks_for(out[0], operands), out=(out[0]._block,))
         return out[0]
     first = next(each for each in out if each is not None)
-    *blocks, mask = blocks_for(first, [*operands, _as_mask(where)])
+    *blocks, mask = blocks_for(first, [*operands, as_mask(where)])
     # Elements that `where` leaves out must not warn.
     with np.errstate(all=None if where is True else "ignore"):
         computed = function(*blocks)
@@ -78,7 +80,7 @@ def ufunc_(
     return results[0] if ufunc.nout == 1 else tuple(results)
 
 
-def _as_mask(where: Any) -> Operand:
+def as_mask(where: Any) -> Operand:
     mask = as_operand(where)
     if dtype_kind(mask) != _BOOL:
         raise TypeError(f"where= must be bool, not {np.dtype(dtype_kind(mask))}")
@@ -94,22 +96,29 @@ def _in_dtype(block: Any, dtype: np.dtype, xp: Any) -> Any:
 def _write(target: ShardedArray, block: Any, mask: Any) -> None:
     xp = target._mesh._xp
     block = _in_dtype(block, target.dtype, xp)
-    if mask is True:
-        target._block[...] = block
-    else:
-        xp.copyto(target._block, xp.asarray(block), casting="unsafe", where=xp.asarray(mask))
+    xp.copyto(target._block, block, casting="unsafe", **({} if mask is True else {"where": to_module(mask, xp)}))
 
 
-@operation(np.copyto, guarantee="device")
+@operation(np.copyto, rule=catalog.elementwise(2))
 def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
     source = as_operand(src)
     source_dtype = getattr(source, "dtype", None) or np.result_type(checked_out(dst).dtype, source)
     if not np.can_cast(source_dtype, checked_out(dst).dtype, casting):
         raise TypeError(f"cannot cast from {source_dtype} to {dst.dtype} according to the rule {casting!r}")
-    _write(dst, *blocks_for(dst, [source, _as_mask(where)]))
+    _write(dst, *blocks_for(dst, [source, as_mask(where)]))
 
 
-@operation(np.astype, guarantee="device")
+def written_to(out: Any, result: ShardedArray) -> ShardedArray:
+    """The `result` of an operation that takes `out=`."""
+    if out is None:
+        return result
+    if checked_out(out).shape != result.shape:
+        raise ValueError(f"out has shape {out.shape}, but the result has shape {result.shape}")
+    copyto(out, result, "unsafe")
+    return out
+
+
+@operation(np.astype, rule=catalog.elementwise(1))
 def astype(
     x: ShardedArray, dtype: Any, order: str = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
 ) -> ShardedArray:
@@ -121,15 +130,19 @@ def astype(
     return apply(catalog.elementwise(1), lambda block: cast(block, dtype), x)
 
 
-@operation(np.copy, guarantee="device")
+@operation(np.copy, rule=catalog.elementwise(1))
 def copy(a: ShardedArray, order: str = "K", subok: bool = False) -> ShardedArray:
-    return astype(a, a.dtype)
+    copied = astype(a, a.dtype)
+    copied._is_result = a._is_result
+    return copied
 
 
-@operation(np.where, guarantee="device")
-def where(condition: Any, x: Any = _UNSET, y: Any = _UNSET) -> ShardedArray:
+@operation(np.where, rule=catalog.elementwise(3))
+def where(condition: Any, x: Any = _UNSET, y: Any = _UNSET) -> Any:
+    if x is _UNSET:
+        return condition.nonzero()
     if y is _UNSET:
-        raise unsupported("numpy.where with one argument")
+        raise ValueError("either both or neither of x and y should be given")
     operands = [as_operand(value) for value in (condition, x, y)]
     dtype = np.result_type(*(getattr(operand, "dtype", operand) for operand in operands[1:]))
     xp = mesh_of(operands)._xp
@@ -140,7 +153,7 @@ def where(condition: Any, x: Any = _UNSET, y: Any = _UNSET) -> ShardedArray:
     return apply(catalog.elementwise(3), choose, *operands)
 
 
-@operation(np.clip, guarantee="device")
+@operation(np.clip)
 def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None) -> Any:
     """`minimum(maximum(a, low), high)`."""
     low, high = a_min if min is None else min, a_max if max is None else max
@@ -155,3 +168,52 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: 
     if low is None and high is None:
         return np.positive(result, out=out)
     return np.minimum(result, high, out=out) if low is None else np.maximum(result, low, out=out)
+
+
+@operation(np.round, np.around)
+def round_(a: ShardedArray, decimals: int = 0, out: Any = None) -> ShardedArray:
+    """NumPy's formula: `rint(a * 10**decimals) / 10**decimals`."""
+    if a.dtype.kind == "c":
+        raise unsupported("numpy.round of complex values")
+    if a.dtype.kind in "iu" and decimals >= 0:
+        return written_to(out, a.copy())
+    scale = 10.0 ** abs(decimals)
+    rounded: Any = (
+        np.rint(a) if not decimals else np.rint(a * scale) / scale if decimals > 0 else np.rint(a / scale) * scale
+    )
+    return written_to(out, rounded.astype(a.dtype, copy=False))
+
+
+@operation(np.nan_to_num)
+def nan_to_num(
+    x: ShardedArray, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> ShardedArray:
+    x = x.copy() if copy else x
+    for part in [x.real, x.imag] if x.dtype.kind == "c" else [x] * (x.dtype.kind == "f"):
+        limits = np.finfo(part.dtype)
+        found = np.isnan(part), part == np.inf, part == -np.inf
+        for mask, value, default in zip(found, (nan, posinf, neginf), (0.0, limits.max, limits.min)):
+            copyto(part, default if value is None else value, where=mask)
+    return x
+
+
+@operation(np.isclose)
+def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> ShardedArray:
+    a, b = as_operand(a), as_operand(b)
+    b = b.astype(np.result_type(b.dtype, 1.0), copy=False) if hasattr(b, "dtype") else b * 1.0
+    with np.errstate(invalid="ignore"):
+        close = (abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b) | (a == b)
+    return close | (np.isnan(a) & np.isnan(b)) if equal_nan else close
+
+
+@operation(np.allclose, waits=True)
+def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> bool:
+    return bool(isclose(a, b, rtol, atol, equal_nan).all())
+
+
+@operation(np.array_equal, waits=True)
+def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
+    a1, a2 = all_sharded(a1, a2)
+    if a1.shape != a2.shape:
+        return False
+    return bool(((a1 == a2) | (np.isnan(a1) & np.isnan(a2)) if equal_nan else a1 == a2).all())

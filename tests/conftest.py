@@ -15,7 +15,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     os.environ["SPMD_DEVICE"] = config.getoption("--device")
     # Real ranks must all try the same cases, so they do not shrink a failing one.
-    phases = [Phase.explicit, Phase.generate] if "EXPECTED_RANKS" in os.environ else list(Phase)
+    phases = [Phase.explicit, Phase.generate, *[Phase.shrink] * ("EXPECTED_RANKS" not in os.environ)]
     settings.register_profile(
         "spmd",
         max_examples=config.getoption("--examples"),

@@ -39,7 +39,7 @@ def on_device(array):
     import cupy
 
     array = np.asarray(array)
-    return cupy.asarray(array.astype(array.dtype.newbyteorder("=")))
+    return cupy.asarray(array.astype(array.dtype.newbyteorder("=")).ravel()).reshape(array.shape)
 
 
 def shapes(min_ndim=0, max_ndim=4, min_length=0, max_length=6):

@@ -115,3 +115,35 @@ def values(seed, shape, dtype, kind="ordinary"):
         odd = rng.choice([np.inf, -np.inf, np.nan, 0.0, -0.0, 0.0, -0.0], shape)
         drawn = np.where(rng.random(shape) < rng.choice([0.05, 0.6]), odd, drawn)
     return np.asarray(drawn).astype(dtype)
+
+
+def product_terms(a, b):
+    """Exact products, or floats where one is not finite."""
+    pairs = zip(map(exact, a), map(exact, b))
+    return [
+        float(np.sign(p) if isinstance(p, Fraction) else p) * float(np.sign(q) if isinstance(q, Fraction) else q)
+        if float in (type(p), type(q))
+        else p * q
+        for p, q in pairs
+    ]
+
+
+def exact_dot(a, b, axes, conjugate=False):
+    """The sum of the broadcast product."""
+    dtype = np.result_type(a, b)
+    a, b = a.astype(dtype), b.astype(dtype)
+    if dtype.kind != "c":
+        return over_axes(lambda p, q: exact_total(product_terms(p, q), dtype), axes, dtype, a, b)
+    real, a = np.finfo(dtype).dtype, np.conj(a) if conjugate else a
+
+    def part(p, q, r, s):
+        return exact_total(product_terms(p, q) + product_terms(r, s), real)
+
+    return from_parts(
+        over_axes(part, axes, real, a.real, b.real, -a.imag, b.imag),
+        over_axes(part, axes, real, a.real, b.imag, a.imag, b.real),
+    )
+
+
+def exact_matmul(a, b):
+    return exact_dot(a[..., None, :], b.mT[..., None, :, :], -1)

@@ -3,32 +3,74 @@
 import numpy as np
 import pytest
 
-from spmd.kernels import draws, elementwise, extremes, gpu_loops, rounding, terms
+from spmd.kernels import (
+    binning,
+    draws,
+    elementwise,
+    extremes,
+    gpu_loops,
+    product,
+    rounding,
+    scan,
+    scatter,
+    slicing,
+    states,
+    terms,
+)
 from spmd.kernels.fingerprint import hash_kernel
 from spmd.kernels.formulas import FORMULAS
+from spmd.kernels.gpu_loops import Reading
 from spmd.kernels.mapping import map_kernel
 from spmd.kernels.rounding import Division
 
 pytestmark = pytest.mark.nvrtc
-F2, F4, F8, C8, C16, BOOL = map(np.dtype, "efdFD?")
+F2, F4, F8, C8, C16, BOOL, I8 = map(np.dtype, "efdFD?l")
 
 
 def sum_kernels():
     for source, result in [(F2, F2), (F4, F4), (F8, F8), (np.dtype("i2"), F8), (np.dtype("u8"), F8)]:
         term = terms.elements(source)
-        yield gpu_loops.absorb_kernel(term)
+        yield gpu_loops.absorb_kernel(term, Reading())
+        if source.itemsize > 2:
+            yield gpu_loops.absorb_kernel(term, Reading(16 // source.itemsize, source == F4))
         for division in Division if source == F8 else [Division.SAME]:
-            yield gpu_loops.fold_kernel(term.fold, rounding.cascade_finish(result, term.paired, division))
+            yield gpu_loops.fold_kernel(
+                term.fold, rounding.cascade_finish(result, term.fold.planes == 5, division), Reading()
+            )
             yield rounding.redo_kernel(term, result, division)
             yield rounding.round_kernel(result, division)
 
 
 def extreme_kernels():
     for dtype in (F4, F8):
-        reducer = extremes.Extreme(dtype, (0,), largest=dtype == F4)
-        for fold in (reducer._from_values, reducer._from_keys):
-            for finish in (reducer._to_values, reducer._to_keys):
-                yield gpu_loops.fold_kernel(fold, finish)
+        reducer = extremes.Extreme(dtype, (0,), largest=dtype == F4, skips_nan=dtype == F4)
+        for fold in (reducer.fold, extremes.first_extreme(dtype, True, dtype == F8)):
+            yield gpu_loops.fold_kernel(fold, states.storing(fold), Reading(16 // dtype.itemsize))
+            yield states.merge_kernel(fold, states.storing(fold))
+        yield states.merge_kernel(reducer.fold, reducer.to_values)
+
+
+def term_kernels():
+    for dtype, pair in ((F4, C8), (F8, C16)):
+        values = [terms.magnitude, terms.unless_nan, terms.squared_deviation_unless_nan]
+        listed = [terms.of_floats(value, dtype, 2) for value in values]
+        listed += [terms.products(dtype), terms.squares(dtype), terms.products_unless_nan(dtype)]
+        listed += [terms.complex_products(pair, True, True)]
+        yield from (gpu_loops.absorb_kernel(term, Reading()) for term in listed)
+        rough, folded = terms.products(dtype).rough, product.product_fold(dtype)
+        yield from (gpu_loops.fold_kernel(fold, states.storing(fold), Reading()) for fold in (rough, folded))
+        yield states.merge_kernel(folded, product.product_finish(dtype))
+        yield rounding.redo_kernel(terms.products(dtype), dtype, Division.NONE)
+
+
+def composite_kernels():
+    for dtype in (F2, F4, F8):
+        yield scan.scan_kernel(F8 if dtype == F4 else terms.loaded_as(dtype), dtype)
+    for add, bins in [(scatter._add_to_cascade, F8), (scatter._add_integer, I8), (scatter._adding_to_words(F8), I8)]:
+        yield scatter.scatter_kernel(add, bins, I8, F4)
+    yield binning.binning_kernel(F4, F8)
+    yield gpu_loops.fold_kernel(slicing.NORM_FOLD, slicing.NORM_FINISH, Reading())
+    yield map_kernel(slicing.leading_part, F8, F8, F8)
 
 
 def elementwise_kernels():
@@ -60,7 +102,7 @@ def other_kernels():
     yield from (hash_kernel(np.dtype(f"u{size}")) for size in (1, 2, 4, 8))
 
 
-@pytest.mark.parametrize("family", [sum_kernels, extreme_kernels, elementwise_kernels, ufunc_kernels, other_kernels])
+@pytest.mark.parametrize("family", [family for name, family in list(globals().items()) if name.endswith("_kernels")])
 def test_kernels_compile(family):
     from spmd.kernels.gpu_target import build
 

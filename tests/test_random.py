@@ -9,6 +9,7 @@ from oracles import assert_same_bits, host
 
 import spmd
 from spmd import Replicate, Shard
+from spmd.kernels.compiler import Kernel
 from spmd.kernels.philox import philox
 from spmd.random import Generator
 
@@ -59,8 +60,8 @@ def reference_draw(seed, grid, position, shape, dtype, order="C", high=0):
 )
 def test_philox_known_answers(counter, key, output):
     assert reference_philox(counter, key) == output
-    with np.errstate(over="ignore"):
-        assert philox(*(np.uint64(low | high << 32) for low, high in (key, counter[:2], counter[2:]))) == output
+    compiled = Kernel(philox, np.uint64, np.uint64, np.uint64).cpu
+    assert compiled(*(low | high << 32 for low, high in (key, counter[:2], counter[2:]))) == output
 
 
 STREAMS = [(np.float32, "C"), (np.float64, "C"), (np.float32, "strided")]

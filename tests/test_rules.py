@@ -8,12 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from layouts import ALL_MESHES, layouts, shapes
 
-from spmd.rules import Layout, Partial, Replicate, Shard, catalog, infer, infer_reverse, parse, plan_move
+from spmd.rules import Layout, Partial, Replicate, Shard, catalog, infer, infer_grad, infer_reverse, parse, plan_move
 from spmd.rules.planner import elements_moved
 
 MERGES = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "any": np.logical_or, "all": np.logical_and}
 
 RULES = [
+    (catalog.MATMUL, np.matmul, [(2, 3, 4), (4, 5)]),
+    (catalog.along((1,), 2), lambda a: a.cumsum(1), [(3, 4)]),
     (catalog.elementwise(1), np.negative, [(5, 3)]),
     (catalog.elementwise(2), np.subtract, [(5, 3), (5, 3)]),
     (catalog.elementwise(2), np.subtract, [(4, 1, 3), (5, 1)]),
@@ -121,3 +123,11 @@ def test_a_rule_prints_as_it_was_written(line):
 def test_bad_rules(line, cause):
     with pytest.raises(ValueError, match=cause):
         parse(line)
+
+
+def test_the_gradient_of_a_replicated_operand_is_partial():
+    batch, weights = Layout((8, 6), (2, 2), [Shard(0), Replicate()]), Layout((6, 4), (2, 2), [Replicate(), Shard(1)])
+    (of_batch, of_weights), of_output = infer_grad(catalog.MATMUL, batch, weights)
+    assert of_output.placements == (Shard(0), Shard(1))
+    assert (of_batch.placements, of_weights.placements) == ((Shard(0), Partial()), (Partial(), Shard(1)))
+    assert infer_grad("ij->j sum(i)", batch) == ((batch,), Layout((6,), (2, 2), []))

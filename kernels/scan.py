@@ -1,0 +1,149 @@
+"""Running sums, each prefix exact and rounded once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from .cascade import Cascade, add_to_levels, deciding, empty_cascade, sum_rounding
+from .compiler import Kernel, ceil_div
+from .devices import Array, module_of
+from .digits import COUNTERS, MOST_WORDS, NAN_BITS, carry, deposit, power_of_two, rounding
+from .elementwise import contiguous
+from .exact import ExactSum
+from .intrinsics import WARP, Pointer, float_from, lane, lanes, private, team, teams
+from .reducer import Tally
+from .terms import elements, loaded_as
+
+_INT64 = np.dtype(np.int64)
+_CARRY_MASK = (1 << 24) - 1
+# A GPU needs about this many lines to be busy, so it cuts long ones into stretches.
+_GPU_LINES = 1 << 18
+_SHORTEST_STRETCH = 256
+
+
+class _Lines(NamedTuple):
+    """A C-ordered array with axes (outer, depth, inner), whose lines are cut into stretches."""
+
+    outer: int
+    depth: int
+    inner: int
+    stretch: int
+    stretches: int
+    #: The digits of the sums before each stretch. If there are none, all start from zero.
+    low: int
+    high: int
+
+
+def _as_cascade(words: Pointer, low: int, high: int) -> Cascade:
+    """A cascade with the value of a wide accumulator. It decides nothing if that holds Inf or NaN."""
+    carry(words, COUNTERS + high - low)
+    digits = words + COUNTERS
+    index = high - low - 1
+    digit = digits[index]
+    # The leading ones of a negative number would overflow.
+    while index > 0 and digit >= -1 and digit <= 0:
+        index -= 1
+        digit = (digit << 32) + digits[index]
+    lost = float_from(NAN_BITS) if words[0] != 0 or words[1] != 0 else 0.0
+    total = 0.0
+    errors = 0.0
+    while index >= 0:
+        if digit != 0:
+            half = power_of_two(16 * (low + index))
+            total, errors, missed = add_to_levels(total, errors, np.float64(digit) * half * half)
+            lost += missed
+        index -= 1
+        digit = digits[max(index, 0)]
+    return lost, total, errors, 0.0, 0.0
+
+
+@cache
+def scan_kernel(source: np.dtype, dtype: np.dtype) -> Kernel:
+    """Each thread runs a cascade along a stretch. Where that leaves a prefix open, a wide accumulator catches up."""
+    low, high = elements(source).window
+    count = COUNTERS + high - low
+    round_sum, decide, round_words = sum_rounding(dtype), deciding(dtype, False, False), rounding(dtype)
+
+    def load_start(words: Pointer, start: Pointer, lines: _Lines) -> None:
+        for index in range(count):
+            words[index] = 0
+        if lines.high > lines.low:
+            words[0], words[1] = start[0], start[1]
+            for index in range(COUNTERS, COUNTERS + lines.high - lines.low):
+                words[index + lines.low - low] = start[index]
+
+    def exact_prefix(words: Pointer, copy: Pointer) -> tuple[float, Cascade]:
+        if words[0] != 0 or words[1] != 0:
+            return round_words(words, low, high, 1), (float_from(NAN_BITS), 0.0, 0.0, 0.0, 0.0)
+        state = _as_cascade(words, low, high)
+        for index in range(count):
+            copy[index] = words[index]
+        return round_words(copy, low, high, 1), state
+
+    def scan_stretch(out: Pointer, values: Pointer, start: Pointer, lines: _Lines, length: int) -> None:
+        words, copy = private(np.int64, MOST_WORDS), private(np.int64, MOST_WORDS)
+        state = empty_cascade()
+        if lines.high > lines.low:
+            for index in range(COUNTERS + lines.high - lines.low):
+                copy[index] = start[index]
+            state = _as_cascade(copy, lines.low, lines.high)
+        deposited = 0
+        for row in range(length):
+            total, errors, lost = add_to_levels(state[1], state[2], np.float64(values[row * lines.inner]))
+            state = state[0] + lost, total, errors, 0.0, 0.0
+            prefix = round_sum(total, errors)
+            if state[0] != 0.0:
+                prefix = decide(state, 1.0)
+                if prefix != prefix:
+                    if deposited == 0:
+                        load_start(words, start, lines)
+                    while deposited <= row:
+                        deposit((words, 1, low, high, words), np.float64(values[deposited * lines.inner]), 0)
+                        deposited += 1
+                        if (deposited & _CARRY_MASK) == 0:
+                            carry(words, count)
+                    prefix, state = exact_prefix(words, copy)
+            out[row * lines.inner] = prefix
+
+    def scan(out: Pointer, values: Pointer, starts: Pointer, lines: _Lines) -> None:
+        for job in range(team() * lanes() + lane(), lines.outer * lines.stretches * lines.inner, teams() * lanes()):
+            column, stretch = job % lines.inner, job // lines.inner
+            row = stretch % lines.stretches * lines.stretch
+            offset = (stretch // lines.stretches * lines.depth + row) * lines.inner + column
+            start = starts + job * (COUNTERS + lines.high - lines.low)
+            scan_stretch(out + offset, values + offset, start, lines, min(lines.stretch, lines.depth - row))
+
+    return Kernel(scan, loaded_as(dtype), source, _INT64, _Lines)
+
+
+def exact_cumsum(array: Array, axis: int, dtype: np.dtype, earlier: Callable[[Tally], Tally] | None = None) -> Array:
+    """The running sums of real floats. `earlier` turns each line's total into the sum of all that precedes it."""
+    xp, source = module_of(array), loaded_as(array.dtype.newbyteorder("="))
+    outer, depth, inner = prod(array.shape[:axis]), array.shape[axis], prod(array.shape[axis + 1 :])
+    values = contiguous(array, source).reshape(outer, depth, inner)
+    stretch = max(depth, 1) if xp is np else max(_SHORTEST_STRETCH, min(ceil_div(values.size, _GPU_LINES), depth))
+    stretches = max(ceil_div(depth, stretch), 1)
+    summing = ExactSum(elements(source), dtype, (1,))
+    starts = earlier(summing.absorb(values, full=False)) if earlier else None
+    if stretches > 1 and values.size:
+        # The last stretch precedes none, so all that count are whole.
+        whole = values[:, : (stretches - 1) * stretch].reshape(outer, stretches - 1, stretch, inner)
+        totals = ExactSum(elements(source), dtype, (2,)).absorb(whole, full=False)
+        window = totals.window.union(starts.window) if starts else totals.window
+        words = xp.zeros((outer, stretches, inner, window.words), np.int64)
+        words[:, 1:] = totals.widened(window).words.reshape(outer, -1, inner, window.words)
+        if starts:
+            words[:, 0] = starts.widened(window).words.reshape(outer, inner, -1)
+        starts = Tally(words.cumsum(axis=1), window)
+    out = xp.empty(values.shape, loaded_as(dtype))
+    lines = _Lines(outer, depth, inner, stretch, stretches, *(starts.window if starts else (0, 0)))
+    scan_kernel(source, dtype).run(
+        ceil_div(outer * stretches * inner, WARP), out, values, starts.words if starts else out, lines
+    )
+    with np.errstate(over="ignore"):
+        return out.astype(dtype, copy=False).reshape(array.shape)
