@@ -38,11 +38,6 @@ class Communicator:
     def __repr__(self) -> str:
         return f"Communicator(rank {self.rank} of {self.size})"
 
-    def _refuse(self, name: str, error: Exception) -> Exception:
-        """Joins the collective, so that ranks with good input learn of this rank's error."""
-        self._group.agree(f"{name} with bad input ({error})")
-        return error
-
     def allsum(self, a: Array, axis: int | Sequence[int] | None = None) -> Array:
         """The exact sum over `axis` of all ranks' blocks, which may differ in length along those axes."""
         try:
@@ -51,7 +46,7 @@ class Communicator:
             dtype = checked_dtype(a.dtype)
             reducer = reducer_for("sum", dtype, sum_dtype(dtype), axes)
         except (TypeError, ValueError) as error:
-            raise self._refuse("allsum", error) from None
+            self._group.refuse("allsum", error)
         shape = kept_shape(a.shape, axes)
         full_bytes = prod(shape) * reducer.full_bytes
         share = Share(reducer, reducer.absorb(a, full=travels_with_header(full_bytes)), self._group.ranks, full_bytes)
@@ -64,7 +59,7 @@ class Communicator:
             a = _reducible(a, op)
             _check_out(out, a, op)
         except (TypeError, ValueError) as error:
-            raise self._refuse("allreduce", error) from None
+            self._group.refuse("allreduce", error)
         xp = module_of(a)
         usable = out if out is a or (out is not None and not xp.may_share_memory(a, out)) else None
         call = _described("allreduce", op, a.dtype, a.shape, xp is not np)
@@ -80,7 +75,7 @@ class Communicator:
         try:
             a = _with_rows(_reducible(a, op))
         except (TypeError, ValueError) as error:
-            raise self._refuse("reduce_scatter", error) from None
+            self._group.refuse("reduce_scatter", error)
         self._group.agree(_described("reduce_scatter", op, a.dtype, a.shape, on_gpu(a)))
         rows, row = split_evenly(len(a), self.size), prod(a.shape[1:])
         parts = {rank: slice(part.start * row, part.stop * row) for rank, part in enumerate(rows)}
@@ -98,7 +93,7 @@ class Communicator:
             dtype = sum_dtype(checked_dtype(weights.dtype))
             _check_labels(idx, weights, length)
         except (TypeError, ValueError, IndexError) as error:
-            raise self._refuse("bincount", error) from None
+            self._group.refuse("bincount", error)
         call = _described("bincount", length, dtype, weights.shape[1:], on_gpu(idx))
         return bin_sums(idx, weights, length, dtype, combiner(self._group, call, self._group.ranks, on_gpu(idx)))
 
@@ -118,7 +113,7 @@ class Communicator:
             a = as_plain_array(a)
             a = a.astype(checked_dtype(a.dtype), copy=False).reshape(a.shape or 1)
         except (TypeError, ValueError) as error:
-            raise self._refuse(name, error) from None
+            self._group.refuse(name, error)
         return a, self._group.share(_described(name, "", a.dtype, ("any", *a.shape[1:]), on_gpu(a)), len(a))
 
     def _collect(self, outgoing: Sequence[Array], lengths: Sequence[int]) -> Array:

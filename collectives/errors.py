@@ -28,9 +28,9 @@ def by_rank(lines: Sequence[str]) -> str:
     ranks: dict[str, list[int]] = {}
     for rank, line in enumerate(lines):
         ranks.setdefault(line, []).append(rank)
-    return "".join(f"\n  {_listed(members)}: {line}" for line, members in ranks.items())
+    return "".join(f"\n  {listed_ranks(members)}: {line}" for line, members in ranks.items())
 
 
-def _listed(ranks: Sequence[int]) -> str:
+def listed_ranks(ranks: Sequence[int]) -> str:
     shown = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
     return f"rank {shown}" if len(ranks) == 1 else f"ranks {shown}"

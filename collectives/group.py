@@ -6,9 +6,11 @@ import builtins
 import hashlib
 import json
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -24,7 +26,27 @@ Payloads = Sequence[tuple[np.ndarray, np.ufunc]]
 
 _DISAGREED = b"\xff" * HEADER_BYTES
 _TEXT = b"\xfd" * HEADER_BYTES
-_SHARED_ERRORS = (TypeError, ValueError, IndexError, OverflowError, OSError, MemoryError, Exception)
+_SHARED_ERRORS = (
+    TypeError,
+    ValueError,
+    IndexError,
+    OverflowError,
+    MemoryError,
+    FileNotFoundError,
+    PermissionError,
+    OSError,
+    Exception,
+)
+
+
+@dataclass
+class Collective:
+    call: str
+    line: str
+    bytes: int = 0
+
+
+active_log: ContextVar[list[Collective] | None] = ContextVar("active_log", default=None)
 
 
 @lru_cache(maxsize=4096)
@@ -35,6 +57,21 @@ def _signature(call: str) -> bytes:
 @lru_cache(maxsize=1024)
 def _steps(rank: int, ranks: Sequence[int]) -> list[tuple[int, bool, bool]]:
     return [(ranks[peer], sends, receives) for peer, sends, receives in partners(ranks.index(rank), len(ranks))]
+
+
+def _outcome_of(error: Exception) -> dict[str, Any]:
+    kind = next(base for base in type(error).__mro__ if base in _SHARED_ERRORS)
+    return {"error": kind.__name__, "message": str(error)}
+
+
+def _values(outcomes: list[dict[str, Any]], own_error: Exception | None) -> list[Any]:
+    """Raises the first error among the ranks' outcomes."""
+    if own_error and outcomes.count(_outcome_of(own_error)) == len(outcomes):
+        raise own_error
+    for rank, outcome in enumerate(outcomes):
+        if "error" in outcome:
+            raise getattr(builtins, outcome["error"])(f"on rank {rank}: {outcome['message']}") from own_error
+    return [outcome["value"] for outcome in outcomes]
 
 
 class Group:
@@ -50,7 +87,12 @@ class Group:
         self._gone: int | None = None
 
     def agree(
-        self, call: str, payloads: Payloads = (), serial: int = 0, ranks: Sequence[int] | None = None
+        self,
+        call: str,
+        payloads: Payloads = (),
+        serial: int = 0,
+        ranks: Sequence[int] | None = None,
+        refusal: Exception | None = None,
     ) -> list[np.ndarray]:
         """Checks that all ranks make the same `call`, and returns the small `payloads`, merged on the way.
 
@@ -59,8 +101,12 @@ class Group:
         merged: list[Any] = [words for words, _ in payloads]
         header = _signature(call) + serial.to_bytes(8)
         agreed, handed_over = True, False
+        steps = self._steps if ranks is None else _steps(self.rank, ranks)
+        if steps and (log := active_log.get()) is not None:
+            log += [Collective(call, users_line())] * (ranks is None or not log)
+            log[-1].bytes += sum(sends for _, sends, _ in steps) * sum(words.nbytes for words in merged)
         # Recursive doubling, in which one differing header reaches every rank as `_DISAGREED`.
-        for peer, sends, receives in self._steps if ranks is None else _steps(self.rank, ranks):
+        for peer, sends, receives in steps:
             note = b"".join([header if agreed else _DISAGREED, *merged]) if sends else None
             answer = self._transport.swap(peer, note, receives) if self._gone is None else GOODBYE
             if receives and agreed and answer.startswith(header):
@@ -76,11 +122,17 @@ class Group:
             handed_over = not receives
         if not agreed:
             described = f"{call} (pending result number {serial})" if serial else call
+            own = _outcome_of(refusal) if refusal else {"value": f"{described} at {users_line()}"}
             raise CollectiveError(
                 "ranks disagree about a collective. All ranks must make the same calls, in the same order:"
-                + by_rank(self._gather(call, f"{described} at {users_line()}"))
+                + by_rank(_values(self._gather(call, own), refusal))
             )
         return merged
+
+    def refuse(self, name: str, error: Exception) -> NoReturn:
+        """Joins the collective that this rank has bad input for, so that the other ranks raise its error too."""
+        self.agree(f"{name} with bad input ({error})", refusal=error)
+        raise error
 
     def open(self, call: str, gpu: bool) -> None:
         """Agrees on a collective in which only some ranks may go on to exchange."""
@@ -120,17 +172,8 @@ class Group:
         try:
             outcome = {"value": attempt()}
         except Exception as error:
-            own_error = error
-            kind = next(base for base in type(error).__mro__ if base in _SHARED_ERRORS)
-            outcome = {"error": kind.__name__, "message": str(error)}
-        outcomes = self.share(call, outcome)
-        failed = [rank for rank, each in enumerate(outcomes) if "error" in each]
-        if own_error and all(each == outcome for each in outcomes):
-            raise own_error
-        if failed:
-            first = outcomes[failed[0]]
-            raise getattr(builtins, first["error"])(f"on rank {failed[0]}: {first['message']}") from own_error
-        return [each["value"] for each in outcomes]
+            own_error, outcome = error, _outcome_of(error)
+        return _values(self.share(call, outcome), own_error)
 
     @cached_property
     def nccl(self) -> NcclTransport | None:
@@ -162,6 +205,8 @@ class Group:
             for peer, array in sends
             if peer != self.rank
         ]
+        if log := active_log.get():
+            log[-1].bytes += sum(array.nbytes for _, array in packed)
         if packed or landings:
             (nccl or self._transport).exchange(packed if nccl else [(peer, to_host(a)) for peer, a in packed], landings)
         for array, landing in copies:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from .devices import Array, module_of
+from .digits import is_finite
 from .fold import Finish, Fold
 from .intrinsics import Pointer, bits_of, fabs, float_from, fma, sqrt
 from .mapping import run_map
@@ -58,9 +59,9 @@ def row_norms(rows: Array) -> Array:
 
 
 def leading_part(value: float, norm: float) -> float:
-    """`value` rounded to a multiple of 2^-26 of the next power of two above `norm`."""
+    """`value` rounded to a multiple of 2^-26 of the next power of two above `norm`; 0 if that is Inf."""
     shifter = float_from((bits_of(norm) & _INFINITY_BITS) + (27 << 52)) * 1.5
-    return (value + shifter) - shifter
+    return (value + shifter) - shifter if is_finite(norm) else 0.0
 
 
 class Sliced:

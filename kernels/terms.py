@@ -238,7 +238,9 @@ def complex_products(dtype: np.dtype, imaginary: bool, conjugate: bool) -> Term:
     """One part of `a * b`, or of `conj(a) * b`."""
 
     def factors(a: Number, b: Number) -> tuple:
-        a_imag = -imag_part(a) if conjugate else imag_part(a)
+        a_imag = imag_part(a)
+        if conjugate:
+            a_imag = -a_imag
         if imaginary:
             return real_part(a), imag_part(b), a_imag, real_part(b)
         return real_part(a), real_part(b), -a_imag, imag_part(b)

@@ -94,7 +94,8 @@ class Layout:
         return cls(shape, mesh, [Shard(0)] * len(mesh), [cuts, *[None] * (len(shape) - 1)])
 
     def __repr__(self) -> str:
-        return f"Layout({self.shape}, mesh={self.mesh}, placements={self.placements}, cuts={self.cuts})"
+        is_even = all(cuts == even_cuts(cuts[-1], len(cuts) - 1) for cuts in self.cuts)
+        return f"Layout({self.shape}, {self.mesh}, {list(self.placements)}{'' if is_even else f', cuts={self.cuts}'})"
 
     def __reduce__(self) -> tuple:
         return Layout, (self.shape, self.mesh, self.placements, self.cuts)

@@ -4,14 +4,19 @@
 from . import extremes, quantiles, random, rules, scans, scattering  # noqa: F401
 from .accumulator import Accumulator
 from .array import ShardedArray
+from .checkpoints import load_checkpoint, save_checkpoint
 from .collectives import CollectiveError, Communicator, simulate
 from .collectives.world import watch_for_the_end
 from .creation import arange, empty, full, linspace, ones, zeros
 from .distribution import distribute, from_local
+from .files import load, save, store
+from .guarantees import GuaranteeError, require
 from .indexing import take
 from .inspection import fingerprint, print
+from .local import local_map
 from .mesh import Mesh
 from .pending import resolve
+from .pictures import log_collectives, visualize
 from .rules import Partial, Replicate, Shard
 from .shifting import halo
 from .statistics import nanaverage, reduction_grad
@@ -20,6 +25,7 @@ __all__ = [
     "Accumulator",
     "CollectiveError",
     "Communicator",
+    "GuaranteeError",
     "Mesh",
     "Partial",
     "Replicate",
@@ -33,15 +39,24 @@ __all__ = [
     "full",
     "halo",
     "linspace",
+    "load",
+    "load_checkpoint",
+    "local_map",
+    "log_collectives",
     "nanaverage",
     "ones",
     "print",
     "random",
     "reduction_grad",
+    "require",
     "resolve",
     "rules",
+    "save",
+    "save_checkpoint",
     "simulate",
+    "store",
     "take",
+    "visualize",
     "zeros",
 ]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Any
 
 import numpy as np
@@ -9,14 +10,16 @@ import numpy as np
 from .aliasing import expose
 from .array import ShardedArray
 from .collectives.errors import by_rank
-from .collectives.merging import piece_reducer
 from .creation import Placements, checked_mesh, created
 from .kernels.devices import Array, as_plain_array, checked_dtype, device_of, on_gpu, to_module
 from .mesh import Mesh
 from .movement import checked_root
-from .pending import PendingPieces
+from .pending import pieces_of
 from .registry import operation
 from .rules import Layout
+
+# Ranks that are threads may share an open file, and netCDF4 is not thread-safe.
+FILE_LIBRARY_LOCK = threading.Lock()
 
 
 def _sliceable(source: Any) -> Any:
@@ -29,7 +32,8 @@ def _sliceable(source: Any) -> Any:
 
 def _read(source: Any, box: tuple[slice, ...], fill: Any, mesh: Mesh) -> Array:
     """A copy of one block. A packed variable's own dtype is not that of its values, so the block decides."""
-    block = as_plain_array(source[box or ...], fill)
+    with FILE_LIBRARY_LOCK:
+        block = as_plain_array(source[box or ...], fill)
     if block.size == 0:
         block = block.reshape([part.stop - part.start for part in box])
     dtype = checked_dtype(block.dtype)
@@ -53,8 +57,9 @@ def distribute(
 
     def read_own() -> Any:
         nonlocal layout, block
-        sliceable = _sliceable(source)
-        layout = Layout(sliceable.shape, mesh.shape, placements)
+        with FILE_LIBRARY_LOCK:
+            sliceable = _sliceable(source)
+            layout = Layout(sliceable.shape, mesh.shape, placements)
         block = _read(sliceable, layout.box(mesh.rank), fill, mesh)
         return f"{layout.shape} as {list(layout.placements)}", block.dtype.name, block.size > 0
 
@@ -124,7 +129,4 @@ def from_local(block: Any, mesh: Mesh, placements: Placements) -> ShardedArray:
     if layout.partial_op is None:
         expose(array := created(mesh, layout, block))
         return array
-    dtype = piece_reducer(layout.partial_op, checked_dtype(block.dtype)).dtype
-    array = ShardedArray(mesh, layout, None, PendingPieces(mesh, layout, block, dtype))
-    array._is_result = False
-    return array
+    return pieces_of(mesh, layout, block)

@@ -10,9 +10,10 @@ import numpy as np
 
 from .array import ShardedArray
 from .collectives import CollectiveError
-from .collectives.merging import Share, allreduce, merge, piece_share
-from .kernels.devices import Array
+from .collectives.merging import Share, allreduce, merge, piece_reducer, piece_share
+from .kernels.devices import Array, checked_dtype
 from .mesh import Mesh
+from .registry import operation
 from .rules import Layout
 from .rules.grid import ranks_along
 
@@ -88,6 +89,15 @@ def with_value(mesh: Mesh, layout: Layout, block: Array) -> ShardedArray:
     )
 
 
+def pieces_of(mesh: Mesh, layout: Layout, block: Array) -> ShardedArray:
+    """The Partial array of which `block` is this rank's piece."""
+    dtype = piece_reducer(str(layout.partial_op), checked_dtype(block.dtype)).dtype
+    array = ShardedArray(mesh, layout, None, PendingPieces(mesh, layout, block, dtype))
+    array._is_result = False
+    return array
+
+
+@operation(rule="reducer merge")
 def resolve(*arrays: Any) -> tuple[Any, ...]:
     """Resolves pending results in place, small ones in one round of messages, and returns its arguments."""
     waiting = {id(array): array for array in arrays if isinstance(array, ShardedArray) and array._pending}

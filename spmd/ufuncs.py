@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from .array import ShardedArray
+from .guarantees import check_guarantee
 from .kernels.devices import checked_dtype, to_module
-from .kernels.elementwise import BlockFunction, block_function, cast
+from .kernels.elementwise import BlockFunction, block_function, cast, is_same_on_any_device
 from .primitive import Operand, all_sharded, apply, as_operand, blocks_for, checked_out, mesh_of
 from .registry import IMPLEMENTATIONS, operation, unsupported
 from .rules import catalog
@@ -26,13 +27,21 @@ def dtype_kind(operand: Operand) -> Any:
 
 
 @lru_cache(maxsize=4096, typed=True)
-def _function(ufunc: np.ufunc, device: str, dtype: Any, casting: Any, *kinds: Any) -> BlockFunction:
+def _resolved(ufunc: np.ufunc, device: str, dtype: Any, casting: Any, *kinds: Any) -> tuple[BlockFunction, bool]:
     kinds += (None,) * (ufunc.nargs - len(kinds))
     asked: dict[str, Any] = (
         {} if dtype is None else {"signature": (None,) * ufunc.nin + (checked_dtype(dtype),) * ufunc.nout}
     )
     loop = ufunc.resolve_dtypes(kinds, casting=casting, **asked)
-    return block_function(ufunc, tuple(map(checked_dtype, loop)), device, dtype is None and casting == "same_kind")
+    function = block_function(ufunc, tuple(map(checked_dtype, loop)), device, dtype is None and casting == "same_kind")
+    return function, is_same_on_any_device(ufunc, loop[0].kind)
+
+
+def _function(ufunc: np.ufunc, *details: Any) -> BlockFunction:
+    function, is_portable = _resolved(ufunc, *details)
+    if not is_portable:
+        check_guarantee(f"numpy.{ufunc.__name__}", "layout")
+    return function
 
 
 @operation(np.ufunc, guarantee="layout", rule=catalog.elementwise(2))

@@ -70,7 +70,7 @@ def test_add_at_is_exact(data, bins, row, shape, seed, kind, dtype):
 
 @given(st.data(), shapes(2, 3, 1), st.integers(0, 99), seeds)
 def test_add_at_with_several_indices(data, shape, count, seed):
-    rows, columns = (np.random.default_rng([seed, axis]).integers(0, shape[axis], count) for axis in (0, -1))
+    rows, columns = (np.random.default_rng([seed, -axis]).integers(0, shape[axis], count) for axis in (0, -1))
 
     def run(x, i, j):
         x = x.copy()

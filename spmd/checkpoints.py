@@ -1,0 +1,214 @@
+"""Checkpoints: a program's state in one file, for any rank count and device. `docs/files.md` has the format."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from .accumulator import Accumulator
+from .array import ShardedArray
+from .creation import checked_mesh, created
+from .files import CHECKPOINT_MAGIC, wrong_format
+from .inspection import fingerprint, sharded_in
+from .kernels.devices import as_plain_array, checked_dtype, on_gpu, to_host
+from .kernels.digits import Window
+from .mesh import Mesh
+from .movement import layout_of
+from .primitive import as_sharded, mesh_of
+from .random import Generator
+from .registry import operation
+from .rules import Layout, Replicate, Shard
+from .storage import SharedFile, agreed_path, write_atomically
+
+VERSION = 1
+#: The magic bytes, the version, and the manifest's length and SHA-256.
+_HEAD = struct.Struct("<8sIQ32s")
+_CONTAINERS = {"list": list, "tuple": tuple}
+
+
+class _Encoder:
+    """Turns a state into a JSON tree, and lists the arrays whose bytes follow it."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
+        self.arrays: list[ShardedArray] = []
+        self.generators: list[Generator] = []
+
+    def _array(self, x: ShardedArray, checksum: str) -> dict[str, Any]:
+        self.arrays.append(x)
+        axes = [each.axis if isinstance(each, Shard) else None for each in layout_of(x).placements]
+        described = {"shape": x.shape, "dtype": x.dtype.name, "sharded": axes, "fingerprint": checksum}
+        return {"index": len(self.arrays) - 1, **described}
+
+    def _accumulator(self, value: Accumulator, name: str) -> Any:
+        if not value._tallies:
+            return {"sums": self.encode(value._integers, name)}
+        words, window = value._words()
+        return {"words": self.encode(words, name), "digits": window, "dtype": value._kind and value._kind[1].name}
+
+    def encode(self, value: Any, name: str) -> Any:
+        kind = type(value)
+        if value is None or kind in (bool, int, str):
+            return value
+        if kind in (float, bytes):
+            return {kind.__name__: value.hex()}
+        if kind is complex:
+            return {"complex": [value.real.hex(), value.imag.hex()]}
+        if kind in (list, tuple):
+            return {kind.__name__: [self.encode(item, f"{name}[{index}]") for index, item in enumerate(value)]}
+        if isinstance(value, dict):
+            return {
+                "dict": [[self.encode(key, name), self.encode(item, f"{name}[{key!r}]")] for key, item in value.items()]
+            }
+        if kind is ShardedArray:
+            return {"sharded": self._array(value, fingerprint(value))}
+        if kind is Accumulator:
+            return {"accumulator": self._accumulator(value, name)}
+        if kind is Generator:
+            parent = value._parent or value
+            self.generators += [parent] * (parent not in self.generators)
+            return {"generator" if parent is value else "per_rank": self.generators.index(parent)}
+        if kind in (np.ndarray, np.memmap) or isinstance(value, np.generic) or on_gpu(value):
+            tag = "scalar" if isinstance(value, np.generic) else "device_array" if on_gpu(value) else "array"
+            return {tag: self._array(as_sharded(self._mesh, as_plain_array(value)), fingerprint(value))}
+        raise TypeError(
+            f"{name} is a {kind.__name__}, which a checkpoint cannot hold: use arrays, generators, accumulators, "
+            "numbers, strings, bytes, None, and lists, tuples and dicts of them"
+        )
+
+
+def _digest(tree: Any) -> str:
+    return hashlib.sha256(json.dumps(tree).encode()).hexdigest()
+
+
+@operation(rule="own block", waits=True)
+def save_checkpoint(path: Any, state: Mapping[Any, Any]) -> None:
+    """Saves a dict of arrays, generators, accumulators and plain values, which may be nested.
+
+    Whatever happens, the path holds the previous checkpoint or the new one, whole.
+    """
+    if not isinstance(state, Mapping):
+        raise TypeError(f"the state must be a dict, not {type(state).__name__}")
+    arrays = list(sharded_in(dict(state)))
+    mesh = mesh_of(arrays) if arrays else Mesh()
+    encoder, call = _Encoder(mesh), "save_checkpoint"
+    entries = [[encoder.encode(key, "a key"), encoder.encode(value, f"state[{key!r}]")] for key, value in state.items()]
+    streams = [generator._shared_state() for generator in encoder.generators]
+    own = {repr(key): _digest(entry) for key, entry in zip(state, entries)} | {"a generator": _digest(streams)}
+    everyone = mesh._group.share(call, [own, [generator._own_state() for generator in encoder.generators]])
+    for rank, (theirs, _) in enumerate(everyone):
+        if differing := sorted(set(theirs.items()) ^ set(everyone[0][0].items())):
+            raise ValueError(
+                f"{differing[0][0]} in the state differs between ranks 0 and {rank}, and a checkpoint keeps only one "
+                "value: make it a sharded array, or leave it out"
+            )
+    for index, stream in enumerate(streams):
+        per_rank = [states[index] for _, states in everyone]
+        stream["per_rank"] = per_rank if any(each is not None for each in per_rank) else None
+    sizes = [array.nbytes for array in encoder.arrays]
+    manifest = json.dumps({"state": {"dict": entries}, "generators": streams, "bytes": sizes}).encode()
+    head = _HEAD.pack(CHECKPOINT_MAGIC, VERSION, len(manifest), hashlib.sha256(manifest).digest())
+    write_atomically(mesh, call, path, head + manifest, encoder.arrays)
+
+
+def _damaged(path: str, cause: str) -> ValueError:
+    return ValueError(f"the checkpoint {path} is damaged: {cause}")
+
+
+def _manifest(path: str) -> tuple[dict[str, Any], list[int]]:
+    """The manifest, and where each array starts."""
+    with open(path, "rb") as file:
+        head, size = file.read(_HEAD.size), os.fstat(file.fileno()).st_size
+        if not head.startswith(CHECKPOINT_MAGIC):
+            raise wrong_format(path, head, "a checkpoint, or its start is damaged")
+        _, version, length, digest = _HEAD.unpack(head.ljust(_HEAD.size, b"\xff"))
+        if len(head) == _HEAD.size and version != VERSION:
+            raise ValueError(f"the checkpoint {path} is damaged, or its format {version} needs a newer spmd")
+        text = file.read(min(length, size))
+    if len(text) != length or hashlib.sha256(text).digest() != digest:
+        raise _damaged(path, "its manifest does not match its checksum")
+    manifest = json.loads(text)
+    offsets = np.cumsum([_HEAD.size + length, *manifest["bytes"]]).tolist()
+    if offsets[-1] != size:
+        raise _damaged(path, f"it has {size} bytes instead of {offsets[-1]}")
+    return manifest, offsets
+
+
+class _Decoder:
+    def __init__(self, mesh: Mesh, path: str, manifest: dict[str, Any], offsets: list[int]) -> None:
+        self._mesh, self._path, self._offsets = mesh, path, offsets
+        self._generators = [Generator._restored(state, mesh) for state in manifest["generators"]]
+
+    def _array(self, node: dict[str, Any], placements: Any) -> ShardedArray:
+        mesh, shape = self._mesh, node["shape"]
+        if placements is None:
+            # On a mesh with more axes, those go on sharding what the last one did.
+            axes = (node["sharded"] + node["sharded"][-1:] * mesh.ndim)[: mesh.ndim]
+            placements = [Replicate() if axis is None else Shard(axis) for axis in axes]
+        lacking = [isinstance(each, Shard) and not -len(shape) <= each.axis < len(shape) for each in placements]
+        layout = Layout(shape, mesh.shape, [Replicate() if lacks else each for each, lacks in zip(placements, lacking)])
+        file = SharedFile(mesh, self._path, os.O_RDONLY)
+        x = file.read(self._offsets[node["index"]], layout.resolved(), checked_dtype(node["dtype"]).newbyteorder("<"))
+        file.close(f"loading {layout}")
+        if fingerprint(x) != node["fingerprint"]:
+            raise _damaged(self._path, f"a {x.dtype} array of shape {x.shape} does not match its checksum")
+        return created(mesh, layout, x._block)
+
+    def _accumulator(self, node: dict[str, Any]) -> Accumulator:
+        total = Accumulator()
+        if "words" in node:
+            total._add_words(self.decode(node["words"], None), Window(*node["digits"]), checked_dtype(node["dtype"]))
+        elif node["sums"] is not None:
+            total._add_integers(self.decode(node["sums"], None))
+        return total
+
+    def decode(self, tree: Any, placements: Any) -> Any:
+        if not isinstance(tree, dict):
+            return tree
+        ((tag, node),) = tree.items()
+        if tag == "dict":
+            pairs = ((self.decode(key, None), item) for key, item in node)
+            by_key = isinstance(placements, Mapping)
+            return {key: self.decode(item, placements.get(key) if by_key else placements) for key, item in pairs}
+        if tag in _CONTAINERS:
+            return _CONTAINERS[tag](self.decode(item, placements) for item in node)
+        if tag in ("array", "scalar", "device_array"):
+            block = self._array(node, [])._block
+            return block if tag == "device_array" else to_host(block)[() if tag == "scalar" else ...]
+        readers: dict[str, Any] = {
+            "float": float.fromhex,
+            "bytes": bytes.fromhex,
+            "complex": lambda parts: complex(*map(float.fromhex, parts)),
+            "sharded": lambda node: self._array(node, placements),
+            "accumulator": self._accumulator,
+            "generator": self._generators.__getitem__,
+            "per_rank": lambda index: self._generators[index].per_rank(self._mesh),
+        }
+        return readers[tag](node)
+
+
+@operation(rule="own block", waits=True)
+def load_checkpoint(path: Any, mesh: Mesh | None = None, placements: Any = None) -> dict[Any, Any]:
+    """The state that was saved, with even cuts on this mesh.
+
+    Arrays get the placements that they had, or `placements`: one list for all, or a dict of lists by key.
+    """
+    mesh = checked_mesh(mesh)
+    path, found = agreed_path(mesh, "load_checkpoint", path), list[Any]()
+
+    def read() -> str:
+        found.extend(_manifest(path))
+        return _digest(found)
+
+    if len(set(mesh._group.share_outcome("load_checkpoint", read))) > 1:
+        raise ValueError(f"the ranks see different files at {path}: put it on a file system that they share")
+    state = _Decoder(mesh, path, *found).decode(found[0]["state"], placements)
+    if isinstance(placements, Mapping) and (unknown := [key for key in placements if key not in state]):
+        raise ValueError(f"placements names {unknown[0]!r}, but the checkpoint has only {list(state)}")
+    return state
