@@ -85,6 +85,14 @@ class Group:
         self.next_serial = count(1).__next__
         self._steps = _steps(self.rank, self.ranks)
         self._gone: int | None = None
+        #: A hash of what all ranks should have had in common since the last collective, and the last such thing.
+        self._vouched = 0
+        self._last_vouched: tuple[str, tuple[int, ...]] | None = None
+
+    def vouch_for(self, meaning: str, *numbers: int) -> None:
+        """The next collective's header also checks, at no cost, that all ranks have had these numbers."""
+        self._vouched = hash((self._vouched, *numbers)) & (1 << 62) - 1
+        self._last_vouched = (meaning, numbers)
 
     def agree(
         self,
@@ -99,7 +107,8 @@ class Group:
         Only a collective that all ranks have already agreed on may go on among some `ranks`.
         """
         merged: list[Any] = [words for words, _ in payloads]
-        header = _signature(call) + serial.to_bytes(8)
+        header, vouched = _signature(call) + (serial ^ self._vouched).to_bytes(8), self._vouched
+        self._vouched = 0
         agreed, handed_over = True, False
         steps = self._steps if ranks is None else _steps(self.rank, ranks)
         if steps and (log := active_log.get()) is not None:
@@ -122,6 +131,8 @@ class Group:
             handed_over = not receives
         if not agreed:
             described = f"{call} (pending result number {serial})" if serial else call
+            if vouched and self._last_vouched:
+                described += ", after {} {},".format(*self._last_vouched)
             own = _outcome_of(refusal) if refusal else {"value": f"{described} at {users_line()}"}
             raise CollectiveError(
                 "ranks disagree about a collective. All ranks must make the same calls, in the same order:"

@@ -46,18 +46,20 @@ class Kernel:
             self.gpu(min(ceil_div(teams, BLOCK // WARP), _MAX_BLOCKS), first, *others)
 
     def __repr__(self) -> str:
-        return f"{_describe(self.function)}{self.parameters}"
+        return f"{describe(self.function)}{self.parameters}"
 
 
 def ceil_div(numerator: int, denominator: int) -> int:
     return (numerator + denominator - 1) // denominator
 
 
-def _describe(value: Any) -> str:
+def describe(value: Any) -> str:
     """Names a function together with all that it closes over."""
     if not isinstance(value, FunctionType):
         return repr(value)
-    captured = ", ".join(_describe(cell.cell_contents) for cell in value.__closure__ or ())
+    if hasattr(value, "description"):
+        return value.description
+    captured = ", ".join(describe(cell.cell_contents) for cell in value.__closure__ or ())
     return f"{value.__module__}.{value.__qualname__}:{value.__code__.co_firstlineno}[{captured}]"
 
 

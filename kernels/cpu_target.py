@@ -76,6 +76,13 @@ def _float_from(typer: Any, bits: Any) -> Any:
     return _bit_cast(bits, types.Float(f"float{bits.bitwidth}"))
 
 
+def _float_function(name: str) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.call(builder.module.declare_intrinsic(name, [values[0].type]), values)
+
+    return intrinsic(lambda typer, value: (value(value), generate))
+
+
 @intrinsic
 def _fma(typer: Any, a: Any, b: Any, c: Any) -> Any:
     return a(a, a, a), lambda _, builder, __, values: builder.fma(*values)
@@ -155,6 +162,9 @@ _INTRINSICS = {
     "fabs": abs,
     "copysign": math.copysign,
     "sqrt": math.sqrt,
+    "floor": _float_function("llvm.floor"),
+    "rint": _float_function("llvm.rint"),
+    "fmod": np.fmod,
     "fma": _fma,
     "difference": _difference,
     "bit_length": _bit_length,
@@ -179,8 +189,8 @@ _INTRINSICS = {
 
 
 @cache
-def _device_function(function: Callable[..., Any]) -> Any:
-    return _inlined(link(function, _device_function, _INTRINSICS.__getitem__))
+def device_function(function: Callable[..., Any]) -> Any:
+    return _inlined(link(function, device_function, _INTRINSICS.__getitem__))
 
 
 def _numba_type(parameter: Parameter) -> Any:
@@ -194,10 +204,11 @@ def _numba_type(parameter: Parameter) -> Any:
 class _DiskCache(FunctionCache):
     """One kernel's compiled code, in a folder of its own."""
 
-    def __init__(self, function: Callable[..., Any], folder: Path) -> None:
+    def __init__(self, folder: Path) -> None:
         usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
         try:
-            super().__init__(function)
+            # Numba wants a function from a real file, which a generated kernel is not.
+            super().__init__(compile_kernel)
         finally:
             numba.config.CACHE_DIR = usual
 
@@ -207,13 +218,13 @@ class _DiskCache(FunctionCache):
 
 
 def compile_kernel(kernel: Kernel) -> Callable[..., Any]:
-    function = link(kernel.function, _device_function, _INTRINSICS.__getitem__)
+    function = link(kernel.function, device_function, _INTRINSICS.__getitem__)
     dispatcher = numba.njit(function, nogil=True, **_OPTIONS)
     with global_compiler_lock, locked_entry(repr(kernel)) as folder:
         # Symbols are named after the function, and kernels from different runs meet in one process.
         if folder:
             function.__qualname__ = f"{function.__name__}_{folder.name}"
-            dispatcher._cache = _DiskCache(function, folder)
+            dispatcher._cache = _DiskCache(folder)
         entry_point = dispatcher.compile(tuple(map(_numba_type, kernel.parameters)))
     _compiled.append(dispatcher)
     return entry_point

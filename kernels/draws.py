@@ -2,99 +2,85 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from .compiler import Kernel
 from .devices import Array, module_of
 from .intrinsics import Number, Pointer, lane, lanes, store_vector, team, teams, wide_vectors
-from .philox import Words, philox, strided_float32, unit_float32, unit_float64
+from .philox import Key, strided_float32, words_of
 from .runs import Runs, locate, runs_of
+from .samplers import Sampler, picking
 
 _INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
+# A rejection makes a team redo this many calls.
+_CALLS_AT_ONCE = 1 << 12
+_pick_word = picking(4)
 
 
-class Stream(NamedTuple):
-    """Where a draw starts. The 64-bit numbers are in two's complement."""
-
-    key: int
-    position: int
-    #: The high half of every subsequence number, already shifted.
-    domain: int
-    subsequences: int
-
-
-def _call(stream: Stream, advance: int, subsequence: int) -> Words:
-    position = np.uint64(stream.position) + np.uint64(advance)
-    return philox(np.uint64(stream.key), position, np.uint64(stream.domain | np.int64(np.uint32(subsequence))))
-
-
-def _unscaled(value: Number, low: Number, span: Number) -> Number:
-    return value
-
-
-def _scaled(value: Number, low: Number, span: Number) -> Number:
-    return low + span * value
+def _indexed(key: Key) -> Any:
+    return key.seed, key.position, key.domain, key.subsequences, key.reciprocal
 
 
 @cache
-def _uniform_values(dtype: np.dtype, scaled: bool) -> Callable[..., Any]:
-    scale = _scaled if scaled else _unscaled
+def draw_kernel(sampler: Sampler) -> Kernel:
+    values_of, element, rejects, applied = sampler.values, sampler.element, sampler.rejects, sampler.applied
+    per_call, shift = sampler.per_call, sampler.per_call // 2
+    is_vector = per_call * sampler.dtype.itemsize == 16
 
-    def four_values(words: Words, low: Number, span: Number) -> Any:
-        first, second = scale(unit_float32(words[0]), low, span), scale(unit_float32(words[1]), low, span)
-        return (first, second, scale(unit_float32(words[2]), low, span), scale(unit_float32(words[3]), low, span))
+    def store_two(target: Pointer, source: Pointer, values: Any) -> None:
+        pair = applied(values[0], source[0]), applied(values[1], source[1])
+        if is_vector:
+            store_vector(target, pair)
+        else:
+            target[0], target[1] = pair
 
-    def two_values(words: Words, low: Number, span: Number) -> Any:
-        first = scale(unit_float64(words[0], words[1]), low, span)
-        return first, scale(unit_float64(words[2], words[3]), low, span)
+    def store_four(target: Pointer, source: Pointer, values: Any) -> None:
+        first, second = applied(values[0], source[0]), applied(values[1], source[1])
+        four = first, second, applied(values[2], source[2]), applied(values[3], source[3])
+        if is_vector:
+            store_vector(target, four)
+        else:
+            target[0], target[1], target[2], target[3] = four
 
-    return four_values if dtype == _FLOAT32 else two_values
+    store = store_two if per_call == 2 else store_four
 
-
-@cache
-def draw_kernel(dtype: np.dtype, values_of: Callable[..., Any]) -> Kernel:
-    """`values_of(words, p, q)` turns one call's words into 16 bytes of consecutive elements."""
-    per_call = 16 // dtype.itemsize
-    shift = per_call.bit_length() - 1
-
-    def draw_edge(out: Pointer, stream: Stream, call: int, first: int, stop: int, p: Number, q: Number) -> None:
-        advance = call // stream.subsequences
-        values = values_of(_call(stream, advance, call - advance * stream.subsequences), p, q)
-        for index in range(max(first, call << shift), min(stop, (call + 1) << shift)):
-            value = values[1] if index & 1 else values[0]
-            if index & (per_call - 2):
-                value = values[per_call - 1] if index & 1 else values[per_call - 2]
-            out[index - first] = value
-
-    def draw(out: Pointer, starts: Pointer, runs: Runs, stream: Stream, p: Number, q: Number) -> None:
+    def draw(out: Pointer, x: Pointer, starts: Pointer, runs: Runs, stream: Key, p: Number, q: Number) -> None:
         wide_vectors()
+        key = _indexed(stream)
         for job in range(team(), runs.runs * runs.stretches, teams()):
-            offset, first, count = locate(runs, starts, job)
-            call, stop_call = (first + per_call - 1) >> shift, (first + count) >> shift
-            if lane() == 0 and (first & (per_call - 1)) != 0:
-                draw_edge(out + offset, stream, call - 1, first, first + count, p, q)
-            if lane() == lanes() - 1 and ((first + count) & (per_call - 1)) != 0:
-                draw_edge(out + offset, stream, stop_call, first, first + count, p, q)
-            advance = call // stream.subsequences
-            while call < stop_call:
-                subsequence = call - advance * stream.subsequences
-                calls = min(stop_call - call, stream.subsequences - subsequence)
-                target = out + (offset + (call << shift) - first)
-                for index in range(lane(), calls, lanes()):
-                    store_vector(
-                        target + index * per_call, values_of(_call(stream, advance, subsequence + index), p, q)
+            offset, index, count = locate(runs, starts, job)
+            target, source, stop = out + (offset - index), x + (offset - index), index + count
+            while index < stop:
+                advance = (index >> shift) // stream.subsequences
+                subsequence = (index >> shift) - advance * stream.subsequences
+                calls = min(min((stop - index) >> shift, stream.subsequences - subsequence), _CALLS_AT_ONCE)
+                if calls == 0 or (index & (per_call - 1)) != 0:
+                    # Part of a call, at either end of the run.
+                    end = min(stop, (index | (per_call - 1)) + 1)
+                    for own in range(index + lane(), end, lanes()):
+                        target[own] = applied(element(key, own, p, q), source[own])
+                    index = end
+                    continue
+                is_doubtful = False
+                for call in range(lane(), calls, lanes()):
+                    words = words_of(key, advance, subsequence + call, 0)
+                    store(
+                        target + (index + call * per_call), source + (index + call * per_call), values_of(words, p, q)
                     )
-                call += calls
-                advance += 1
+                    is_doubtful |= rejects(words, p, q)
+                if is_doubtful:
+                    for call in range(lane(), calls, lanes()):
+                        for own in range(index + call * per_call, index + (call + 1) * per_call):
+                            target[own] = applied(element(key, own, p, q), source[own])
+                index += calls * per_call
 
-    return Kernel(draw, dtype, _INT64, Runs, Stream, dtype.type, dtype.type)
+    return Kernel(draw, sampler.dtype, sampler.dtype, _INT64, Runs, Key, sampler.parameter, sampler.parameter)
 
 
-def _draw_strided(out: Pointer, starts: Pointer, runs: Runs, stream: Stream) -> None:
+def _draw_strided(out: Pointer, unused: Pointer, starts: Pointer, runs: Runs, stream: Key) -> None:
     """A call's four words lie `subsequences` apart. The first of them in a run writes the others too."""
     wide_vectors()
     gap = stream.subsequences
@@ -110,7 +96,7 @@ def _draw_strided(out: Pointer, starts: Pointer, runs: Runs, stream: Stream) -> 
             target = out + (offset + index - first - word * gap)
             room = run_stop - index + word * gap
             for step in range(lane(), (min(end, run_start + gap) if word else end) - index, lanes()):
-                words = _call(stream, row >> 2, index - row * gap + step)
+                words = words_of(_indexed(stream), row >> 2, index - row * gap + step, 0)
                 if word == 0:
                     target[step] = strided_float32(words[0])
                 if word <= 1 and step + gap < room:
@@ -122,15 +108,15 @@ def _draw_strided(out: Pointer, starts: Pointer, runs: Runs, stream: Stream) -> 
             index = end
 
 
-STRIDED_KERNEL = Kernel(_draw_strided, _FLOAT32, _INT64, Runs, Stream)
+STRIDED_KERNEL = Kernel(_draw_strided, _FLOAT32, _FLOAT32, _INT64, Runs, Key)
 
 
-def uniform_kernel(dtype: np.dtype, scaled: bool) -> Kernel:
-    """Takes `low` and `span`, and if `scaled` gives `low + span * u`."""
-    return draw_kernel(dtype, _uniform_values(dtype, scaled))
+def strided_element(key: Key, index: int) -> Number:
+    row = index // key[3]
+    return strided_float32(_pick_word(words_of(key, row >> 2, index - row * key[3], 0), row))
 
 
-def fill(kernel: Kernel, out: Array, shape: tuple[int, ...], box: tuple[slice, ...], *arguments: Any) -> None:
-    """Runs a draw's kernel for the contiguous block `out`, which sits at `box` in an array of `shape`."""
+def fill(kernel: Kernel, out: Array, x: Array, shape: tuple[int, ...], box: tuple[slice, ...], *arguments: Any) -> None:
+    """Runs a draw's kernel for the contiguous blocks `out` and `x`, which sit at `box` in an array of `shape`."""
     runs, starts = runs_of(shape, box, module_of(out))
-    kernel.run(runs.jobs, out, out if starts is None else starts, runs, *arguments)
+    kernel.run(runs.jobs, out, x, out if starts is None else starts, runs, *arguments)

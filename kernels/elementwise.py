@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from .arithmetic import numpy_arithmetic
 from .devices import Array, as_real, module_for, module_of, on_gpu
-from .formulas import FORMULAS
-from .intrinsics import Intrinsic, Number
+from .formulas import FORMULAS, SHORTCUTS, conversion
+from .generating import generated
+from .intrinsics import Intrinsic
 from .mapping import run_map
 
 #: Called like a ufunc: with its operands, and optionally a tuple `out`.
@@ -19,43 +21,42 @@ BlockFunction = Callable[..., Any]
 
 # IEEE 754 fixes the results of these for real operands.
 _FIXED_NAMES = """add subtract multiply divide sqrt square reciprocal negative positive absolute fabs conjugate
-    sign copysign signbit floor ceil trunc rint modf frexp ldexp nextafter fmod heaviside isnan isinf isfinite
+    sign copysign signbit floor ceil trunc rint modf frexp ldexp nextafter fmod heaviside floor_divide remainder divmod
+    isnan isinf isfinite
     equal not_equal less less_equal greater greater_equal logical_and logical_or logical_xor logical_not"""
 _FIXED = frozenset(_FIXED_NAMES.split())
 _FIXED_FOR_COMPLEX = _FIXED - {"multiply", "divide", "sqrt", "square", "reciprocal", "absolute", "sign"}
 
 
-def is_same_on_any_device(ufunc: np.ufunc, kind: str) -> bool:
-    """Whether a loop of `ufunc` for dtypes of this kind has the same bits on every CPU and GPU."""
-    fixed = _FIXED_FOR_COMPLEX if kind == "c" else _FIXED
-    return kind in "biu" or ufunc.__name__ in fixed or (kind, ufunc.__name__) in FORMULAS
+def formula_for(name: str, dtype: np.dtype) -> Callable[..., Any] | None:
+    return FORMULAS.get(dtype.char.replace("e", "f"), {}).get(name)
 
 
-@cache
-def _conversion(dtype: np.dtype) -> Callable[[Number, Number], Number]:
-    target, truth = dtype.type, dtype.kind == "b"
-
-    def convert(a: Number, unused: Number) -> Number:
-        if truth:
-            return a != 0
-        return target(a)
-
-    return convert
+def is_same_on_any_device(ufunc: np.ufunc, dtype: np.dtype) -> bool:
+    """Whether the loop of `ufunc` whose first operand has `dtype` has the same bits on every CPU and GPU."""
+    fixed = _FIXED_FOR_COMPLEX if dtype.kind == "c" else _FIXED
+    return dtype.kind in "biu" or ufunc.__name__ in fixed or formula_for(ufunc.__name__, dtype) is not None
 
 
 def cast(array: Array, dtype: np.dtype) -> Array:
-    """`array.astype(dtype)`, except that a GPU keeps float32 subnormals."""
+    """`array.astype(dtype)`, except that a GPU keeps float32 subnormals, and `conversion` defines overflow."""
     source = array.dtype
+    if source.kind in "fc" and dtype.kind in "iu":
+        out = module_of(array).empty_like(array, dtype)
+        values = array.real if source.kind == "c" else array
+        values = as_loop_operand(values, np.promote_types(values.dtype, np.float32), ())
+        run_map(conversion(values.dtype, dtype), [out], [values])
+        return out
     if not on_gpu(array) or source == dtype or not {source.char, dtype.char} & set("fF"):
         return array.astype(dtype)
-    if source.kind in "biu" or dtype.kind in "iu" or "e" in (source.char, dtype.char):
+    if source.kind in "biu" or "e" in (source.char, dtype.char):
         return array.astype(dtype)
     xp = module_of(array)
     if source.kind == "c" and dtype.kind != "c":
         return cast(as_real(array), dtype).any(axis=-1) if dtype.kind == "b" else cast(array.real, dtype)
     out = (xp.zeros if dtype.kind == "c" else xp.empty)(array.shape, dtype)
-    target = as_real(out) if source.kind == "c" else out.real
-    run_map(_conversion(target.dtype), target, [as_real(array) if source.kind == "c" else array])
+    target, values = (as_real(out), as_real(array)) if source.kind == "c" else (out.real, array)
+    run_map(conversion(values.dtype, target.dtype), [target], [values])
     return out
 
 
@@ -66,7 +67,7 @@ def contiguous(array: Array, dtype: np.dtype) -> Array:
     return module_of(array).asarray(array, dtype, order="C")
 
 
-def _as_loop_operand(operand: Any, dtype: np.dtype, outs: Sequence[Array]) -> Any:
+def as_loop_operand(operand: Any, dtype: np.dtype, outs: Sequence[Array]) -> Any:
     if isinstance(operand, int | float | complex | np.generic):
         return np.asarray(operand, dtype)[()]
     xp = module_of(operand)
@@ -76,41 +77,55 @@ def _as_loop_operand(operand: Any, dtype: np.dtype, outs: Sequence[Array]) -> An
     return operand.copy() if any(out is not operand and xp.may_share_memory(out, operand) for out in outs) else operand
 
 
-def _run_kernels(
-    functions: Sequence[Callable[..., Any]], loop: Sequence[np.dtype], device: str, *operands: Any, out: Any = None
+def run_function(
+    function: Callable[..., Any], dtypes: Sequence[np.dtype], xp: Any, inputs: Sequence[Any], shape: Any, out: Any
 ) -> Any:
-    xp = module_for(device)
-    given = [each for each in out or () if each is not None]
-    shape = np.broadcast_shapes(*(getattr(each, "shape", ()) for each in (*operands, *given)))
-    inputs = [_as_loop_operand(operand, dtype, given) for operand, dtype in zip(operands, loop)]
-    results = []
-    for function, dtype, target in zip(functions, loop[len(operands) :], out or [None] * len(functions)):
-        direct = len(functions) == 1 and target is not None and target.dtype == dtype
-        direct = direct and not any(stride % dtype.itemsize for stride in target.strides)
-        result = target if direct else xp.empty(shape, dtype)
-        run_map(function, result, inputs)
-        results.append(result)
+    """Results of `dtypes` from inputs that loops can read, written into those of `out` that are not None."""
+    results, in_place = [], False
+    for dtype, target in zip(dtypes, out or [None] * len(dtypes)):
+        direct = (
+            target is not None and target.dtype == dtype and not any(each % dtype.itemsize for each in target.strides)
+        )
+        results.append(target if direct else xp.empty(shape, dtype))
+        in_place = in_place or (direct and any(target is each for each in inputs))
+    run_map(function, results, inputs, SHORTCUTS.get(function), in_place)
+    return _delivered(results, out)
+
+
+def _delivered(results: Sequence[Array], out: Any) -> Any:
     for result, target in zip(results, out or ()):
         if target is not None and target is not result:
             target[...] = result if target.dtype == result.dtype else cast(result, target.dtype)
     return results[0] if len(results) == 1 else tuple(results)
 
 
+def common_shape(operands: Sequence[Any]) -> tuple[int, ...]:
+    shapes = {getattr(each, "shape", ()) for each in operands} - {()}
+    return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+
+
+def _run_kernel(
+    function: Callable[..., Any], loop: Sequence[np.dtype], xp: Any, *operands: Any, out: Any = None
+) -> Any:
+    given = [each for each in out if each is not None] if out else []
+    inputs = [as_loop_operand(operand, dtype, given) for operand, dtype in zip(operands, loop)]
+    return run_function(function, loop[len(operands) :], xp, inputs, common_shape([*operands, *given]), out)
+
+
 @cache
-def _cupy_routine(name: str, loop: str, output: int) -> Callable[[Number, Number], Number]:
-    routine = Intrinsic(f"{name} {loop} {output}")
-
-    def call(a: Number, b: Number) -> Number:
-        return routine(a, b)
-
-    return call
+def _cupy_routine(name: str, loop: str) -> Callable[..., Any]:
+    inputs, outputs = loop.split("->")
+    parameters = ", ".join("ab"[: len(inputs)])
+    routines = {f"routine{output}": Intrinsic(f"{name} {loop} {output}") for output in range(len(outputs))}
+    results = ", ".join(f"{routine}({parameters})" for routine in routines)
+    return generated(f"def call({parameters}):\n    return {results}\n", **routines)
 
 
 def _run_cupy(ufunc: Any, loop: Sequence[np.dtype], *operands: Any, out: Any = None) -> Any:
     """Casts here, since CuPy's own promotion and casts are not always NumPy's."""
     inputs = [
         # A comparison may hold a Python integer that its dtype cannot.
-        operand if type(operand) is int and dtype.kind in "iu" else _as_loop_operand(operand, dtype, ())
+        operand if type(operand) is int and dtype.kind in "iu" else as_loop_operand(operand, dtype, ())
         for operand, dtype in zip(operands, loop)
     ]
     if out and len(out) == 1 and out[0].dtype == loop[-1]:
@@ -120,10 +135,7 @@ def _run_cupy(ufunc: Any, loop: Sequence[np.dtype], *operands: Any, out: Any = N
         result if result.dtype == dtype else cast(result, dtype)
         for result, dtype in zip(computed if ufunc.nout > 1 else [computed], loop[ufunc.nin :])
     ]
-    for result, target in zip(results, out or ()):
-        if target is not None:
-            target[...] = cast(result, target.dtype)
-    return results[0] if len(results) == 1 else tuple(results)
+    return _delivered(results, out)
 
 
 def _run_contiguous(ufunc: np.ufunc, loop: Sequence[np.dtype], *operands: Any, out: Any = None) -> Any:
@@ -139,38 +151,31 @@ def _run_contiguous(ufunc: np.ufunc, loop: Sequence[np.dtype], *operands: Any, o
         flat.append(values.repeat(2) if values.size == 1 else values)
     computed = ufunc(*flat, signature=tuple(loop))
     results = [np.ravel(each)[: prod(shape)].reshape(shape) for each in (computed if ufunc.nout > 1 else [computed])]
-    for result, target in zip(results, out or ()):
-        if target is not None:
-            np.copyto(target, result, casting="unsafe")
-    return results[0] if len(results) == 1 else tuple(results)
+    return _delivered(results, out)
 
 
 def _through_float32(function: BlockFunction, *operands: Any, out: Any = None) -> Any:
     half = np.dtype(np.float16)
-    result = function(*(_as_loop_operand(operand, half, ()) for operand in operands)).astype(half)
-    if out:
-        out[0][...] = result
-    return result
+    computed = function(*(as_loop_operand(operand, half, ()) for operand in operands))
+    return _delivered([each.astype(half) for each in (computed if type(computed) is tuple else [computed])], out)
 
 
 @cache
 def block_function(ufunc: np.ufunc, loop: tuple[np.dtype, ...], device: str, default_loop: bool) -> BlockFunction:
     """Runs the loop of `ufunc` with these dtypes. `default_loop` says that NumPy would pick it unasked."""
-    name, kind = ufunc.__name__, loop[0].kind
-    if formula := FORMULAS.get((kind, name)):
+    name, xp = ufunc.__name__, module_for(device)
+    if formula := formula_for(name, loop[0]) or (xp is not np and numpy_arithmetic(loop[0]).get(name)):
         if loop[0] == np.float16:
-            return partial(_through_float32, block_function(ufunc, (np.dtype("f"),) * 3, device, False))
-        return partial(_run_kernels, [formula], loop, device)
-    if device == "cpu":
-        if not is_same_on_any_device(ufunc, kind):
+            return partial(_through_float32, block_function(ufunc, (np.dtype("f"),) * len(loop), device, False))
+        return partial(_run_kernel, formula, loop, xp)
+    if xp is np:
+        if not is_same_on_any_device(ufunc, loop[0]):
             return partial(_run_contiguous, ufunc, loop)
         return ufunc if default_loop else partial(ufunc, signature=loop, casting="unsafe")
-    cupy = module_for(device)
-    if not isinstance(getattr(cupy, name, None), cupy.ufunc):
+    if not isinstance(getattr(xp, name, None), xp.ufunc):
         raise TypeError(f"{name} is not supported on a GPU, since CuPy has no such ufunc")
     if loop[0].char not in "fF":
-        return partial(_run_cupy, getattr(cupy, name), loop)
+        return partial(_run_cupy, getattr(xp, name), loop)
     # CuPy's own kernels flush float32 subnormals, so its code for the element is compiled again.
     codes = "".join(dtype.char for dtype in loop)
-    signature = f"{codes[: ufunc.nin]}->{codes[ufunc.nin :]}"
-    return partial(_run_kernels, [_cupy_routine(name, signature, output) for output in range(ufunc.nout)], loop, device)
+    return partial(_run_kernel, _cupy_routine(name, f"{codes[: ufunc.nin]}->{codes[ufunc.nin :]}"), loop, xp)

@@ -13,11 +13,11 @@ from .runs import Runs, locate, runs_of
 
 _UINT64 = np.dtype(np.uint64)
 # The constants of SplitMix64 (Steele, Lea and Flood, 2014).
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _FIRST, _SECOND = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 
 
-def _mix(word: Number) -> Number:
+def mix(word: Number) -> Number:
     word = (word ^ (word >> np.uint64(30))) * _FIRST
     word = (word ^ (word >> np.uint64(27))) * _SECOND
     return word ^ (word >> np.uint64(31))
@@ -35,7 +35,7 @@ def hash_kernel(word: np.dtype) -> Kernel:
             for index in range(lane(), count, lanes()):
                 bits = np.uint64(words[offset + index])
                 bits = magnitude if (bits & magnitude) > largest else bits
-                own += _mix(bits + np.uint64(first + index + 1) * _GOLDEN)
+                own += mix(bits + np.uint64(first + index + 1) * GOLDEN)
         accumulate(total, own)
 
     return Kernel(hash_all, _UINT64, word, np.dtype(np.int64), Runs, np.uint64)

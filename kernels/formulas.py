@@ -1,8 +1,16 @@
-"""Elementwise functions whose bits vary in NumPy, with the machine or an array's strides. These do not."""
+"""Elementwise functions whose bits vary with the machine, the library or an array's strides. These do not."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from .exponentials import exp, exp32, expm1, expm1_32, log, log1p, log1p32, log32, power, power32, tanh, tanh32
 from .intrinsics import Number, bits_of, fabs, fma, imag_part, make_complex, real_part, sqrt
+from .trigonometry import is_huge, sine
 
 
 def _above(a: Number, b: Number) -> bool:
@@ -31,7 +39,7 @@ def complex_multiply(a: Number, b: Number) -> Number:
     return make_complex(p * r - q * s, p * s + q * r)
 
 
-def complex_square(a: Number, unused: Number) -> Number:
+def complex_square(a: Number) -> Number:
     return complex_multiply(a, a)
 
 
@@ -49,7 +57,7 @@ def complex_divide(a: Number, b: Number) -> Number:
     return make_complex((p * ratio + q) / scale, (q * ratio - p) / scale)
 
 
-def complex_absolute(a: Number, unused: Number) -> Number:
+def complex_absolute(a: Number) -> Number:
     p, q = fabs(real_part(a)), fabs(imag_part(a))
     larger, smaller = fmax(p, q), minimum(p, q)
     if larger + larger == larger:
@@ -59,14 +67,59 @@ def complex_absolute(a: Number, unused: Number) -> Number:
     return larger * sqrt(fma(ratio, ratio, larger / larger))
 
 
-#: For the kind of a ufunc's first operand and its name.
-FORMULAS = {
-    ("f", "maximum"): maximum,
-    ("f", "minimum"): minimum,
-    ("f", "fmax"): fmax,
-    ("f", "fmin"): fmin,
-    ("c", "multiply"): complex_multiply,
-    ("c", "square"): complex_square,
-    ("c", "divide"): complex_divide,
-    ("c", "absolute"): complex_absolute,
+@cache
+def conversion(source: np.dtype, target: np.dtype) -> Callable[[Number], Number]:
+    """A float that is NaN or out of an integer's range gives what an x86 processor gives, on any device."""
+    kind, is_truth = target.type, target.kind == "b"
+    truncates, is_uint64 = source.kind == "f" and target.kind in "iu", target == np.uint64
+    limit = 2.0**63 if target.itemsize == 8 or target == np.uint32 else 2.0**31
+
+    def convert(a: Number) -> Number:
+        if is_truth:
+            return a != 0
+        if truncates:
+            value = np.float64(a)
+            if is_uint64:
+                value = value - 2.0**64 if value >= limit else value
+            return kind(np.int64(value if fabs(value) < limit else -limit))
+        return kind(a)
+
+    return convert
+
+
+_sin, _moderate_sin = sine(np.float64, 0)
+_cos, _moderate_cos = sine(np.float64, 1)
+_sin32, _moderate_sin32 = sine(np.float32, 0)
+_cos32, _moderate_cos32 = sine(np.float32, 1)
+
+_REAL = {"maximum": maximum, "minimum": minimum, "fmax": fmax, "fmin": fmin}
+_COMPLEX = {
+    "multiply": complex_multiply,
+    "square": complex_square,
+    "divide": complex_divide,
+    "absolute": complex_absolute,
+}
+#: By the character code of the first operand's dtype, then by the ufunc's name.
+FORMULAS: dict[str, dict[str, Callable[..., Any]]] = {
+    "d": _REAL
+    | {"exp": exp, "expm1": expm1, "log": log, "log1p": log1p, "tanh": tanh, "power": power, "sin": _sin, "cos": _cos},
+    "f": _REAL
+    | {
+        "exp": exp32,
+        "expm1": expm1_32,
+        "log": log32,
+        "log1p": log1p32,
+        "tanh": tanh32,
+        "power": power32,
+        "sin": _sin32,
+        "cos": _cos32,
+    },
+    "D": _COMPLEX,
+    "F": _COMPLEX,
+}
+SHORTCUTS = {
+    _sin: (_moderate_sin, is_huge),
+    _cos: (_moderate_cos, is_huge),
+    _sin32: (_moderate_sin32, is_huge),
+    _cos32: (_moderate_cos32, is_huge),
 }

@@ -10,7 +10,7 @@ import cupy
 import numpy as np
 from cuda.pathfinder import find_nvidia_header_directory
 from cupy._core import core
-from cupyx.jit import _compile, _cuda_types
+from cupyx.jit import _builtin_funcs, _compile, _cuda_types
 from cupyx.jit._internal_types import BuiltinFunc, Constant, Data
 
 from .cache import locked_entry
@@ -52,8 +52,8 @@ def _record_type(record: Any) -> Any:
 
 
 _PREAMBLE = "".join(f"#include <{header}>\n" for header in core._cupy_header_list)
-_PREAMBLE += """template <int size> struct Record { long long at[size]; };
-__device__ __forceinline__ unsigned long long wide_product(unsigned a, unsigned b) {
+_PREAMBLE += "template <int size> struct Record { long long at[size]; };\n"
+_WIDE_PRODUCT = """__device__ __forceinline__ unsigned long long wide_product(unsigned a, unsigned b) {
   unsigned long long product;
   asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
   return product;
@@ -134,19 +134,27 @@ def _load_vector(env: Any, pointer: Data) -> Data:
     return Data(f"load_vector({pointer.code})", result)
 
 
+def _wide_product(env: Any, *factors: Any) -> Data:
+    env.generated.add_code(_WIDE_PRODUCT)
+    return _expression("wide_product({}, {})").emit(env, *factors)
+
+
 _INTRINSICS = {
     "bits_of": _by_dtype(float32=("__float_as_int({})", "i4"), float64=("__double_as_longlong({})", "i8")),
     "float_from": _by_dtype(int32=("__int_as_float({})", "f4"), int64=("__longlong_as_double({})", "f8")),
     "fabs": _expression("fabs({})"),
     "copysign": _expression("copysign({}, {})"),
     "sqrt": _expression("sqrt({})"),
+    "floor": _expression("floor({})"),
+    "rint": _expression("rint({})"),
+    "fmod": _expression("fmod({}, {})"),
     "fma": _expression("fma({}, {}, {})"),
     "difference": _expression("{} - {}"),
     "bit_length": _expression("64ll - __clzll({})", _INT64),
     "real_part": _by_dtype(complex64=("{}.real()", "f4"), complex128=("{}.real()", "f8")),
     "imag_part": _by_dtype(complex64=("{}.imag()", "f4"), complex128=("{}.imag()", "f8")),
     "make_complex": _by_dtype(float32=("complex<float>({}, {})", "c8"), float64=("complex<double>({}, {})", "c16")),
-    "wide_product": _expression("wide_product({}, {})"),
+    "wide_product": _Builtin(_wide_product),
     "scratch": _memory(_cuda_types.SharedMem),
     "private": _memory(_PrivateMemory),
     "load_vector": _Builtin(_load_vector),
@@ -210,6 +218,11 @@ def _device_function(function: Callable[..., Any]) -> _Builtin:
         return Data(f"{name}({', '.join(value.code for value in values)})", result)
 
     return _Builtin(emit)
+
+
+def offer(name: object, function: Callable[..., Any]) -> None:
+    """Lets the user's own `cupyx.jit` kernels call `name`."""
+    _builtin_funcs.builtin_functions_dict[name] = _device_function(function)
 
 
 def _cuda_type(parameter: Parameter) -> Any:

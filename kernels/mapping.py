@@ -1,101 +1,208 @@
-"""The loop that applies a scalar function to one or two broadcast operands."""
+"""The loop that applies a scalar function to broadcast operands."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .compiler import Kernel, ceil_div
+from .compiler import Kernel, Parameter, ceil_div
 from .devices import Array, module_of
-from .intrinsics import Number, Pointer, lane, lanes, team, teams, wide_vectors
+from .generating import generated
+from .intrinsics import Pointer, lane, lanes, private, team, teams, wide_vectors
 from .tiling import merge_loops
 
-_GPU_STRETCH = 512
+_STRETCH = 512
 _SHORT_ROW = 16
+
+#: For a function with a rare branch: a version without it, and a test for the arguments that need it.
+Shortcut = tuple[Callable[..., Any], Callable[..., bool]]
 
 
 class Walk(NamedTuple):
-    """Three loops with each operand's strides. A team takes up to `stretch` elements of the innermost."""
+    """Three loops. A team takes one stretch of the innermost at a time."""
 
     planes: int
-    out_plane: int
-    a_plane: int
-    b_plane: int
     rows: int
-    out_row: int
-    a_row: int
-    b_row: int
     length: int
-    out_step: int
-    a_step: int
-    b_step: int
-    stretch: int
     stretches: int
 
 
-def _from_memory(operand: Pointer, offset: int) -> Number:
-    return operand[offset]
+class Strides(NamedTuple):
+    plane: int
+    row: int
+    step: int
 
 
-def _by_value(operand: Number, offset: int) -> Number:
-    return operand
+class Counter(NamedTuple):
+    """An operand that is not in memory: `first` plus the element's coordinates times `strides`."""
+
+    first: int
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of_box(cls, shape: Sequence[int], box: Sequence[slice]) -> Counter:
+        """The positions in C order of the block at `box` in an array of `shape`."""
+        strides = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return cls(sum(part.start * stride for part, stride in zip(box, strides)), strides)
+
+
+def _copy(target: Pointer, target_step: int, source: Pointer, step: int, count: int) -> None:
+    if target_step == 1 and step == 1:
+        for index in range(count):
+            target[index] = source[index]
+    elif target_step == 1 and step == 0:
+        value = source[0]
+        for index in range(count):
+            target[index] = value
+    else:
+        for index in range(count):
+            target[index * target_step] = source[index * step]
+
+
+def _dense(buffer: Pointer, source: Pointer, step: int, count: int) -> Pointer:
+    if step == 1:
+        return source
+    _copy(buffer, 1, source, step, count)
+    return buffer
+
+
+# A CPU vectorises only with unit strides, and where results do not overwrite operands, so it stages the others.
+_LOOP = """def map_all({parameters}, walk, in_place):
+    wide_vectors()
+    for job in range(team(), walk.planes * walk.rows * walk.stretches, teams()):
+        row = job if walk.stretches == 1 else (job // walk.stretches if job >= walk.stretches else 0)
+        first = (job - row * walk.stretches) * {stretch}
+        plane = row // walk.rows if row >= walk.rows else 0
+        row -= plane * walk.rows
+        count = min({stretch}, walk.length - first)
+        {locating}
+        if lanes() == 1:
+            {staging}
+            {rare_branch}:
+                for index in range(count):
+                    {dense_targets} = usual({dense_values})
+            {unstaging}
+        else:
+            for index in range(lane(), count, lanes()):
+                {targets} = function({values})
+"""
+_RARE_BRANCH = """is_rare = False
+            for index in range(count):
+                is_rare |= needs_all({values})
+            if is_rare:
+                for index in range(count):
+                    {targets} = function({values})
+            else"""
 
 
 @cache
-def map_kernel(function: Callable[..., Any], out: np.dtype, a: np.dtype | type, b: np.dtype | type) -> Kernel:
-    """An operand is an array of the given dtype, or a scalar of the given type."""
-    read_a, read_b = (_from_memory if isinstance(operand, np.dtype) else _by_value for operand in (a, b))
-
-    def map_all(out: Pointer, a: Any, b: Any, walk: Walk) -> None:
-        wide_vectors()
-        for job in range(team(), walk.planes * walk.rows * walk.stretches, teams()):
-            row = job if walk.stretches == 1 else (job // walk.stretches if job >= walk.stretches else 0)
-            first = (job - row * walk.stretches) * walk.stretch
-            plane = row // walk.rows if row >= walk.rows else 0
-            row -= plane * walk.rows
-            target = out + (plane * walk.out_plane + row * walk.out_row + first * walk.out_step)
-            at_a = plane * walk.a_plane + row * walk.a_row + first * walk.a_step
-            at_b = plane * walk.b_plane + row * walk.b_row + first * walk.b_step
-            for index in range(lane(), min(walk.stretch, walk.length - first), lanes()):
-                target[index * walk.out_step] = function(
-                    read_a(a, at_a + index * walk.a_step), read_b(b, at_b + index * walk.b_step)
-                )
-
-    return Kernel(map_all, out, a, b, Walk)
+def map_kernel(
+    function: Callable[..., Any], outs: tuple[np.dtype, ...], kinds: tuple[Any, ...], shortcut: Shortcut | None = None
+) -> Kernel:
+    """An operand is an array of the given dtype, a `Counter`, or a scalar or NamedTuple of the given type."""
+    names, types = list[str](), list[Parameter]()
+    locating, staging, unstaging, dense, strided = (list[str]() for _ in range(5))
+    for number, kind in enumerate(outs + kinds):
+        own, at, step = f"operand{number}", f"at{number}", f"strides{number}.step"
+        if kind is not Counter and not isinstance(kind, np.dtype):
+            names, types = [*names, own], [*types, kind]
+            value = f"({', '.join(f'{own}.{field}' for field in kind._fields)})" if hasattr(kind, "_fields") else own
+            dense, strided = [*dense, value], [*strided, value]
+            continue
+        names, types = [*names, own, f"strides{number}"], [*types, int if kind is Counter else kind, Strides]
+        locating.append(f"{at} = {own} + (plane * strides{number}.plane + row * strides{number}.row + first * {step})")
+        if kind is Counter:
+            dense, strided = [*dense, f"{at} + index * {step}"], [*strided, f"{at} + index * {step}"]
+            continue
+        dense, strided = [*dense, f"dense{number}[index]"], [*strided, f"{at}[index * {step}]"]
+        buffer = f"private(np.{kind.type.__name__.replace('bool', 'bool_')}, {_STRETCH})"
+        if number < len(outs):
+            staging.append(f"staged{number} = count if in_place or {step} != 1 else 0")
+            staging.append(f"dense{number} = {buffer} if staged{number} else {at}")
+            unstaging.append(f"copy({at}, {step}, dense{number}, 1, staged{number})")
+        else:
+            staging.append(f"dense{number} = dense({buffer}, {at}, {step}, count)")
+    dense_targets, dense_values = ", ".join(dense[: len(outs)]), ", ".join(dense[len(outs) :])
+    source = _LOOP.format(
+        parameters=", ".join(names),
+        stretch=_STRETCH,
+        locating="; ".join(locating),
+        staging="; ".join(staging),
+        unstaging="; ".join(unstaging),
+        rare_branch=_RARE_BRANCH.format(targets=dense_targets, values=dense_values) if shortcut else "if True",
+        dense_targets=dense_targets,
+        dense_values=dense_values,
+        targets=", ".join(strided[: len(outs)]),
+        values=", ".join(strided[len(outs) :]),
+    )
+    usual, needs_all = shortcut or (function, None)
+    scope = {"function": function, "usual": usual, "needs_all": needs_all, "copy": _copy, "dense": _dense}
+    intrinsics = {each.name: each for each in (lane, lanes, private, team, teams, wide_vectors)}
+    return Kernel(generated(source, **scope, **intrinsics), *types, Walk, int)
 
 
 @lru_cache(maxsize=4096)
-def _walk(shape: tuple[int, ...], gpu: bool, *strides: tuple[int, ...]) -> Walk | None:
+def _walk(shape: tuple[int, ...], *strides: tuple[int, ...]) -> tuple[Walk, list[Strides]] | None:
     loops = merge_loops(sorted(zip(shape, *strides), key=lambda loop: -abs(loop[1])))
     if len(loops) > 3:
         return None
     if len(loops) > 1 and loops[-1][0] < min(_SHORT_ROW, loops[-2][0]):
         loops[-2:] = loops[-1], loops[-2]
-    planes, rows, inner = ([(1, 0, 0, 0)] * 3 + loops)[-3:]
-    stretch = _GPU_STRETCH if gpu else inner[0]
-    return Walk(*planes, *rows, *inner, stretch, ceil_div(inner[0], stretch))  # type: ignore[call-arg]
+    lengths, *each = zip(*([(1, *[0] * len(strides))] * 3 + loops)[-3:])
+    return Walk(*lengths, ceil_div(lengths[2], _STRETCH)), [Strides(*own) for own in each]  # type: ignore[call-arg]
 
 
-def _element_strides(operand: Any, ndim: int) -> tuple[int, ...]:
-    own = [stride // operand.itemsize if length > 1 else 0 for length, stride in zip(operand.shape, operand.strides)]
+@lru_cache(maxsize=4096)
+def _element_strides(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, ndim: int) -> tuple[int, ...]:
+    own = [stride // itemsize if length > 1 else 0 for length, stride in zip(shape, strides)]
     return (0,) * (ndim - len(own)) + tuple(own)
 
 
-def run_map(function: Callable[..., Any], out: Array, operands: Sequence[Any]) -> None:
-    """Operands are NumPy scalars, or aligned arrays in native byte order that broadcast to `out`."""
-    if not out.size:
+def sliced(operand: Any, shape: tuple[int, ...], box: tuple[slice, ...]) -> Any:
+    """The part at `box` of an operand that broadcasts to `shape`."""
+    if type(operand) is Counter:
+        return Counter(
+            operand.first + sum(part.start * step for part, step in zip(box, operand.strides)), operand.strides
+        )
+    if isinstance(operand, np.generic | tuple):
+        return operand
+    return module_of(operand).broadcast_to(operand, shape)[*box, ...]
+
+
+def run_map(
+    function: Callable[..., Any],
+    outs: Sequence[Array],
+    operands: Sequence[Any],
+    shortcut: Shortcut | None = None,
+    in_place: bool = False,
+) -> None:
+    """Arrays are aligned, in native byte order, and broadcast to the shape of the `outs`."""
+    shape = outs[0].shape
+    if 0 in shape:
         return
-    a, b, xp = operands[0], operands[-1], module_of(out)
-    walk = _walk(out.shape, xp is not np, *(_element_strides(each, out.ndim) for each in (out, a, b)))
-    if walk is None:
-        whole: list[Any] = [
-            each if isinstance(each, np.generic) else xp.broadcast_to(each, out.shape) for each in operands
-        ]
-        for index in range(len(out)):
-            run_map(function, out[index], [each[index] if each.ndim else each for each in whole])
+    kinds, strides = list[Any](), []
+    for each in (*outs, *operands):
+        if isinstance(each, np.generic | tuple):
+            kinds.append(type(each))
+            strides += [each.strides] if type(each) is Counter else []
+        else:
+            kinds.append(each.dtype)
+            strides.append(_element_strides(each.shape, each.strides, each.itemsize, len(shape)))
+    if (found := _walk(shape, *strides)) is None:
+        axis = min((axis for axis, length in enumerate(shape) if length > 1), key=shape.__getitem__)
+        for index in range(shape[axis]):
+            box = (*[slice(0, None)] * axis, slice(index, index + 1))
+            parts = [sliced(each, shape, box) for each in operands]
+            run_map(function, [out[box] for out in outs], parts, shortcut, in_place)
         return
-    kinds = (type(each) if isinstance(each, np.generic) else each.dtype for each in (a, b))
-    map_kernel(function, out.dtype, *kinds).run(walk.planes * walk.rows * walk.stretches, out, a, b, walk)
+    walk, own_strides = found[0], iter(found[1])
+    arguments = []
+    for each, kind in zip((*outs, *operands), kinds):
+        is_walked = kind is Counter or isinstance(kind, np.dtype)
+        arguments += [each.first if kind is Counter else each, next(own_strides)] if is_walked else [each]
+    kernel = map_kernel(function, tuple(kinds[: len(outs)]), tuple(kinds[len(outs) :]), shortcut)
+    kernel.run(walk.planes * walk.rows * walk.stretches, *arguments, walk, int(in_place))

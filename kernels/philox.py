@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
-from .intrinsics import Number, wide_product
+from .intrinsics import Number, float_from, wide_product
 
 # Each 32-bit word sits in a uint64, where a CPU multiplies a whole vector of them in one instruction.
 Words = tuple[Number, Number, Number, Number]
@@ -30,6 +32,38 @@ def philox(key: Number, position: Number, subsequence: Number) -> Words:
     return x0 & _LOW, x1 & _LOW, x2 & _LOW, x3 & _LOW
 
 
+class Key(NamedTuple):
+    """Where a draw starts. The 64-bit numbers are in two's complement. Kernels read it by index."""
+
+    seed: int
+    position: int
+    #: The high half of every subsequence number, already shifted.
+    domain: int
+    subsequences: int
+    #: The bits of the double `1 / subsequences`.
+    reciprocal: int
+
+
+def words_of(key: Key, advance: int, subsequence: int, draw: int) -> Words:
+    """A draw number's low byte goes beside the domain, and the rest far ahead of any position in use."""
+    position = np.uint64(key[1]) + np.uint64(advance) + (np.uint64(draw >> 8) << np.uint64(40))
+    return philox(
+        np.uint64(key[0]), position, np.uint64(key[2] | ((draw & 255) << 32) | np.int64(np.uint32(subsequence)))
+    )
+
+
+def call_words(key: Key, call: int, draw: int) -> Words:
+    """Divides by way of doubles, which is quicker, and exact after one correction for a call under 2^53."""
+    advance = np.int64(np.float64(call) * float_from(key[4]))
+    rest = np.int64(call) - advance * key[3]
+    correction = np.int64(rest >= key[3]) - np.int64(rest < 0)
+    return words_of(key, advance + correction, rest - correction * key[3], np.int64(draw))
+
+
+def joined(low: Number, high: Number) -> Number:
+    return (high << _HALF) | low
+
+
 def unit_float32(word: Number) -> Number:
     """The top 24 bits, as a multiple of 2^-24 in [0, 1)."""
     return np.float32(np.int32(word >> np.uint64(8))) * _FLOAT32_STEP
@@ -37,7 +71,7 @@ def unit_float32(word: Number) -> Number:
 
 def unit_float64(low: Number, high: Number) -> float:
     """The top 53 bits of two words, as a multiple of 2^-53 in [0, 1)."""
-    return np.float64(np.int64(((high << _HALF) | low) >> np.uint64(11))) * 2.0**-53
+    return np.float64(np.int64(joined(low, high) >> np.uint64(11))) * 2.0**-53
 
 
 def strided_float32(word: Number) -> Number:

@@ -2,28 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import cache
-
 import numpy as np
 
 from .devices import Array, module_of, to_host, to_module
 from .elementwise import contiguous
 from .extremes import key_dtype, ordering
-from .intrinsics import Number
 from .mapping import run_map
 from .states import Combine
 from .terms import loaded_as
 
 _BITS_A_ROUND = 8
-
-
-@cache
-def unary(function: Callable[[Number], Number]) -> Callable[[Number, Number], Number]:
-    def call(a: Number, unused: Number) -> Number:
-        return function(a)
-
-    return call
 
 
 class SortedRows:
@@ -34,7 +22,7 @@ class SortedRows:
         self._loaded = loaded_as(self._dtype)
         if self._dtype.kind == "f":
             self._keys = self._xp.empty(rows.shape, key_dtype(self._loaded))
-            run_map(unary(ordering(self._loaded, True)[0]), self._keys, [contiguous(rows, self._loaded)])
+            run_map(ordering(self._loaded, True)[0], [self._keys], [contiguous(rows, self._loaded)])
         else:
             self._keys = rows.astype(self._loaded, order="C")
         if self._keys.size:
@@ -73,5 +61,5 @@ class SortedRows:
         if self._dtype.kind != "f":
             return keys.view(self._dtype)
         values = np.empty(keys.shape, self._loaded)
-        run_map(unary(ordering(self._loaded, True)[1]), values, [keys])
+        run_map(ordering(self._loaded, True)[1], [values], [keys])
         return values.astype(self._dtype, copy=False)

@@ -76,7 +76,7 @@ class Sliced:
         while len(self.slices) < count and not self.is_exhausted:
             rest = self.rests[-1]
             self.slices.append(module_of(rest).empty_like(rest))
-            run_map(leading_part, self.slices[-1], [rest, self.rest_norms[-1][..., None]])
+            run_map(leading_part, self.slices[-1:], [rest, self.rest_norms[-1][..., None]])
             self.rests.append(rest - self.slices[-1])
             self.rest_norms.append(row_norms(self.rests[-1]))
         return self

@@ -10,9 +10,11 @@ from .collectives.world import watch_for_the_end
 from .creation import arange, empty, full, linspace, ones, zeros
 from .distribution import distribute, from_local
 from .files import load, save, store
+from .fusing import kernel
 from .guarantees import GuaranteeError, require
 from .indexing import take
 from .inspection import fingerprint, print
+from .kernels.translation import KernelError, global_index
 from .local import local_map
 from .mesh import Mesh
 from .pending import resolve
@@ -26,6 +28,7 @@ __all__ = [
     "CollectiveError",
     "Communicator",
     "GuaranteeError",
+    "KernelError",
     "Mesh",
     "Partial",
     "Replicate",
@@ -37,7 +40,9 @@ __all__ = [
     "fingerprint",
     "from_local",
     "full",
+    "global_index",
     "halo",
+    "kernel",
     "linspace",
     "load",
     "load_checkpoint",

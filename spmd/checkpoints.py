@@ -99,7 +99,7 @@ def save_checkpoint(path: Any, state: Mapping[Any, Any]) -> None:
     mesh = mesh_of(arrays) if arrays else Mesh()
     encoder, call = _Encoder(mesh), "save_checkpoint"
     entries = [[encoder.encode(key, "a key"), encoder.encode(value, f"state[{key!r}]")] for key, value in state.items()]
-    streams = [generator._shared_state() for generator in encoder.generators]
+    streams = [dict[str, Any](generator.state) for generator in encoder.generators]
     own = {repr(key): _digest(entry) for key, entry in zip(state, entries)} | {"a generator": _digest(streams)}
     everyone = mesh._group.share(call, [own, [generator._own_state() for generator in encoder.generators]])
     for rank, (theirs, _) in enumerate(everyone):
@@ -188,7 +188,7 @@ class _Decoder:
             "sharded": lambda node: self._array(node, placements),
             "accumulator": self._accumulator,
             "generator": self._generators.__getitem__,
-            "per_rank": lambda index: self._generators[index].per_rank(self._mesh),
+            "per_rank": lambda index: self._generators[index]._own_stream(self._mesh),
         }
         return readers[tag](node)
 

@@ -78,7 +78,7 @@ def block_in(mesh: Mesh, operand: Operand, layout: Layout) -> Any:
     """This rank's part of a resolved operand in `layout`, to be read only."""
     if type(operand) is ShardedArray:
         return operand._block if operand._layout is layout else move(mesh, operand._block, operand._layout, layout)
-    if type(operand) in _SCALARS or isinstance(operand, np.generic):
+    if type(operand) in _SCALARS or isinstance(operand, np.generic | tuple):
         return operand
     return to_module(operand[*layout.box(mesh.rank), ...], mesh._xp)
 

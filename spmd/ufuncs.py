@@ -34,7 +34,7 @@ def _resolved(ufunc: np.ufunc, device: str, dtype: Any, casting: Any, *kinds: An
     )
     loop = ufunc.resolve_dtypes(kinds, casting=casting, **asked)
     function = block_function(ufunc, tuple(map(checked_dtype, loop)), device, dtype is None and casting == "same_kind")
-    return function, is_same_on_any_device(ufunc, loop[0].kind)
+    return function, is_same_on_any_device(ufunc, loop[0])
 
 
 def _function(ufunc: np.ufunc, *details: Any) -> BlockFunction:
@@ -99,7 +99,7 @@ def as_mask(where: Any) -> Operand:
 def _in_dtype(block: Any, dtype: np.dtype, xp: Any) -> Any:
     if type(block) in (bool, int, float, complex) or isinstance(block, np.generic):
         return np.asarray(block, dtype)[()]
-    return block if block.dtype == dtype or xp is np else cast(block, dtype)
+    return block if block.dtype == dtype or (xp is np and dtype.kind not in "iu") else cast(block, dtype)
 
 
 def _write(target: ShardedArray, block: Any, mask: Any) -> None:

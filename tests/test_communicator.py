@@ -112,7 +112,6 @@ def test_big_endian_read_only_and_python_input(length):
         (lambda c: c.allreduce(np.zeros(3, "f4")), lambda c: c.allreduce(np.zeros(3, "i4")), ["float32", "int32"]),
         (lambda c: c.allreduce(1, "max"), lambda c: c.allsum(1), ["allreduce(max)", "allsum"]),
         (lambda c: c.broadcast(1, 0), lambda c: c.broadcast(1, 1), ["root=0", "root=1"]),
-        (lambda c: c.allreduce("text"), lambda c: c.allreduce(1), ["<U4 is not supported"]),
     ],
 )
 def test_ranks_that_disagree_all_get_one_error(ranks, odd_one, others, named):
@@ -136,3 +135,13 @@ def test_pending_sums_resolved_in_another_order(ranks):
         assert list(map(float, sums)) == [8, 16]
 
     on_mesh(ranks, on_rank)
+
+
+@pytest.mark.parametrize("ranks", RANK_COUNTS)
+def test_bad_input_on_one_rank_raises_its_error_on_all(ranks):
+    def on_rank(comm):
+        with pytest.raises(TypeError, match="<U4 is not supported"):
+            comm.allreduce("text" if comm.rank == ranks - 1 else 1)
+        assert comm.allsum(1) == ranks
+
+    on_ranks(ranks, on_rank)

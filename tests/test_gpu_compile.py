@@ -5,23 +5,28 @@ import pytest
 
 from spmd.kernels import (
     binning,
+    discrete,
     draws,
     elementwise,
     extremes,
     gpu_loops,
     product,
     rounding,
+    samplers,
     scan,
     scatter,
     slicing,
     states,
     terms,
 )
+from spmd.kernels.arithmetic import numpy_arithmetic
 from spmd.kernels.fingerprint import hash_kernel
-from spmd.kernels.formulas import FORMULAS
+from spmd.kernels.formulas import FORMULAS, SHORTCUTS, conversion
 from spmd.kernels.gpu_loops import Reading
-from spmd.kernels.mapping import map_kernel
+from spmd.kernels.mapping import Counter, map_kernel
+from spmd.kernels.philox import Key
 from spmd.kernels.rounding import Division
+from spmd.kernels.translation import translate
 
 pytestmark = pytest.mark.nvrtc
 F2, F4, F8, C8, C16, BOOL, I8 = map(np.dtype, "efdFD?l")
@@ -70,16 +75,56 @@ def composite_kernels():
         yield scatter.scatter_kernel(add, bins, I8, F4)
     yield binning.binning_kernel(F4, F8)
     yield gpu_loops.fold_kernel(slicing.NORM_FOLD, slicing.NORM_FINISH, Reading())
-    yield map_kernel(slicing.leading_part, F8, F8, F8)
+    yield map_kernel(slicing.leading_part, (F8,), (F8, F8))
 
 
 def elementwise_kernels():
-    for (kind, name), formula in FORMULAS.items():
-        for dtype in (F4, F8) if kind == "f" else (C8, C16):
-            yield map_kernel(formula, np.finfo(dtype).dtype if name == "absolute" else dtype, dtype, dtype)
-    yield map_kernel(FORMULAS["f", "maximum"], F4, F4, np.float32)
-    for source, target in [(F4, F8), (F8, F4), (F4, BOOL)]:
-        yield map_kernel(elementwise._conversion(target), target, source, source)
+    for code, formulas in FORMULAS.items():
+        for name, formula in formulas.items():
+            dtype = np.dtype(code)
+            result = np.finfo(dtype).dtype if name == "absolute" else dtype
+            yield map_kernel(formula, (result,), (dtype,) * getattr(np, name).nin, SHORTCUTS.get(formula))
+    for dtype in map(np.dtype, "bLd"):
+        for name, function in numpy_arithmetic(dtype).items():
+            yield map_kernel(function, (dtype,) * getattr(np, name).nout, (dtype, dtype.type)[: getattr(np, name).nin])
+    for source, target in [(F4, F8), (F8, F4), (F4, BOOL), (F4, I8), (F8, np.dtype("u8"))]:
+        yield map_kernel(conversion(source, target), (target,), (source,))
+    yield from (
+        map_kernel(extremes.ordering(dtype, True)[0], (extremes.key_dtype(dtype),), (dtype,)) for dtype in (F4, F8)
+    )
+
+
+def user_kernels():
+    import test_user_functions as users
+
+    cases = [
+        (users.arithmetic, F4, F4),
+        (users.bit_twiddling, np.dtype("I"), np.dtype("h")),
+        (users.control_flow, I8, F8),
+    ]
+    for function, *kinds in [
+        *cases,
+        (users.transcendental.scalar_function, F4),
+        (users.noisy.scalar_function, F8, Key),
+    ]:
+        translated, result, _, _ = translate(function, tuple(kinds))
+        yield map_kernel(
+            translated, tuple(map(np.dtype, result if isinstance(result, tuple) else [result])), (Counter, *kinds)
+        )
+
+
+def random_kernels():
+    listed = [samplers.continuous(name, dtype, dtype == F4) for name in samplers.STANDARD for dtype in (F4, F8)]
+    listed += [samplers.BERNOULLI, samplers.DROPOUT_MASK, samplers.dropout(F4), samplers.dropout(F8)]
+    yield from map(draws.draw_kernel, [*listed, *map(samplers.integers, (I8, BOOL, np.dtype("b")))])
+    yield draws.STRIDED_KERNEL
+    yield map_kernel(draws.strided_element, (F4,), (Key, I8))
+    for function, kinds in [
+        (discrete.poisson, [F8]),
+        (discrete.binomial, [np.int64, F8]),
+        (discrete.permuted, [np.int64]),
+    ]:
+        yield map_kernel(function, (I8,), (Key, Counter, *kinds))
 
 
 def ufunc_kernels():
@@ -89,16 +134,13 @@ def ufunc_kernels():
         if not isinstance(getattr(cupy, ufunc.__name__, None), cupy.ufunc):
             continue
         for loop in ufunc.types:
-            if loop[0] in "fF" and (np.dtype(loop[0]).kind, ufunc.__name__) not in FORMULAS:
+            if loop[0] in "fF" and ufunc.__name__ not in FORMULAS[loop[0]]:
                 dtypes = tuple(map(np.dtype, loop.replace("->", "")))
-                functions = elementwise.block_function(ufunc, dtypes, "cuda", True).args[0]
-                for function, result in zip(functions, dtypes[ufunc.nin :]):
-                    yield map_kernel(function, result, dtypes[0], dtypes[ufunc.nin - 1])
+                function = elementwise.block_function(ufunc, dtypes, "cuda", True).args[0]
+                yield map_kernel(function, dtypes[ufunc.nin :], dtypes[: ufunc.nin])
 
 
 def other_kernels():
-    yield draws.STRIDED_KERNEL
-    yield from (draws.uniform_kernel(dtype, scaled) for dtype in (F4, F8) for scaled in (False, True))
     yield from (hash_kernel(np.dtype(f"u{size}")) for size in (1, 2, 4, 8))
 
 

@@ -69,3 +69,38 @@ def test_a_collective_on_one_rank_names_the_line():
 
     with pytest.raises(spmd.CollectiveError, match=r"test_messages.py:\d+. This is a collective: all ranks must"):
         on_mesh(3, on_rank)
+
+
+@pytest.mark.parametrize(
+    ("work", "rows"),
+    [
+        (lambda x: x[2:] - x[:-2], 2),
+        (lambda x: np.roll(x, 3, 0), 3),
+        (lambda x: spmd.halo(x, 1), 2),
+        (lambda x: x.reshape(-1, 50), 0),
+    ],
+)
+def test_only_borders_are_sent(work, rows):
+    def on_rank(mesh):
+        x = spmd.zeros((400, 100), mesh=mesh)
+        with traffic(mesh) as sent, spmd.log_collectives() as log:
+            work(x)
+        assert log.bytes == sent.bytes - 2 * 16 * len(log)
+        return log.bytes
+
+    sent = on_mesh(4, on_rank)
+    assert max(sent) in (rows * 800, rows * 816)
+
+
+def test_the_log_names_the_users_line_and_the_picture_the_ranks():
+    def on_rank(mesh):
+        x = spmd.zeros((5, 4), mesh=mesh, placements=[Shard(1)])
+        with spmd.log_collectives() as log:
+            picture = spmd.visualize(x)
+            x.gather()
+        (entry,) = log
+        assert (entry.bytes, "test_messages.py" in entry.line, "a move of float64" in str(log)) == (80, True, True)
+        assert "| 0:5 | ranks 0, 1 | ranks 2, 3 |" in str(picture)
+        assert "<td>ranks 2, 3</td>" in picture._repr_html_()
+
+    on_mesh((2, 2), on_rank)

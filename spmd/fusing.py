@@ -1,0 +1,125 @@
+"""The user's scalar functions as fused elementwise operations."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import update_wrapper
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from .array import ShardedArray
+from .kernels.devices import Array, module_of, on_gpu, to_module
+from .kernels.elementwise import as_loop_operand, common_shape, run_function
+from .kernels.mapping import Counter
+from .kernels.philox import Key
+from .kernels.reducers import reducer_for, sum_dtype
+from .kernels.scalars import stored
+from .kernels.summed_map import SummedMap
+from .kernels.translation import Translation, translate
+from .primitive import as_operand, block_in, blocks_for, checked_out, inferred, mesh_of
+from .reducing import checked_axes, plan_reduction, run
+from .registry import operation
+from .rules import catalog
+from .ufuncs import dtype_kind
+
+_NO_INDEX = np.int64(0)
+
+
+def _inputs(blocks: Sequence[Any], kinds: Sequence[Any], outs: Sequence[Array] = ()) -> list[Any]:
+    return [
+        block if kind is Key else as_loop_operand(block, np.dtype(kind), outs) for block, kind in zip(blocks, kinds)
+    ]
+
+
+class FusedKernel:
+    """Called like a ufunc, on sharded arrays, plain arrays, scalars and random keys."""
+
+    def __init__(self, function: FunctionType) -> None:
+        if not isinstance(function, FunctionType):
+            raise TypeError(f"spmd.kernel takes a Python function, not {type(function).__name__}")
+        update_wrapper(self, function)
+        self.scalar_function, self._signature = function, inspect.signature(function)
+        self._translations: dict[tuple, Translation] = {}
+
+    def _prepared(self, arguments: tuple, named: dict[str, Any]) -> tuple[list[Any], tuple, Translation]:
+        if named or len(arguments) != len(self._signature.parameters):
+            bound = self._signature.bind(*arguments, **named)
+            bound.apply_defaults()
+            arguments = bound.args
+        operands = [each if type(each) is Key else as_operand(each) for each in arguments]
+        kinds = tuple([Key if type(each) is Key else dtype_kind(each) for each in operands])
+        # A dtype equals the Python type that it stands for, but promotes otherwise.
+        key = (*kinds, *map(type, kinds))
+        found = self._translations.get(key)
+        if found is None or any(look_up() is not value for look_up, value in found.reads):
+            found = self._translations[key] = translate(self.scalar_function, kinds)
+        return operands, kinds, found
+
+    @operation(rule=catalog.elementwise(2), name="kernel")
+    def __call__(self, *arguments: Any, out: Any = None, **named: Any) -> Any:
+        operands, kinds, (function, result, uses_index, _) = self._prepared(arguments, named)
+        dtypes = [stored(kind) for kind in (result if isinstance(result, tuple) else [result])]
+        outs = list(out if isinstance(out, tuple) else [out] * (out is not None))
+        if outs and (
+            len(outs) != len(dtypes) or not all(np.can_cast(a, b.dtype, "same_kind") for a, b in zip(dtypes, outs))
+        ):
+            raise TypeError(f"out must be able to hold results of {', '.join(map(str, dtypes))}")
+        if ShardedArray not in map(type, [*operands, *outs]):
+            xp = next((module_of(each) for each in [*outs, *operands] if on_gpu(each)), np)
+            shape = whole = common_shape([*operands, *outs])
+            if any(each.shape != shape or module_of(each) is not xp for each in outs):
+                raise ValueError(f"out must have shape {shape}, and be on the operands' device")
+            blocks = [to_module(each, xp) if type(each) is np.ndarray else each for each in operands]
+            box, targets, layout = tuple(slice(0, length) for length in shape), outs, None
+        else:
+            mesh = mesh_of([*operands, *outs])
+            if outs:
+                blocks = blocks_for(checked_out(outs[0]), operands)
+                for other in outs[1:]:
+                    blocks_for(checked_out(other), [])
+                layout, targets = outs[0]._layout, [each._block for each in outs]
+                if any(each._layout is not layout for each in outs):
+                    raise ValueError("all of out must have one shape and layout: make them with like=")
+            else:
+                layouts, layout = inferred(catalog.elementwise(len(operands)), mesh, operands)
+                blocks, targets = [block_in(mesh, *each) for each in zip(operands, layouts)], []
+            xp, whole, box, shape = mesh._xp, layout.shape, layout.box(mesh.rank), layout.block_shape(mesh.rank)
+        inputs = [Counter.of_box(whole, box) if uses_index else _NO_INDEX, *_inputs(blocks, kinds, targets)]
+        computed = run_function(function, dtypes, xp, inputs, shape, targets)
+        if outs or layout is None:
+            return out if outs else computed
+        return (
+            tuple(ShardedArray(mesh, layout, each) for each in computed)
+            if len(dtypes) > 1
+            else ShardedArray(mesh, layout, computed)
+        )
+
+    @operation(rule=catalog.reduction("sum", (2, 2), (0,)), name="kernel.sum")
+    def sum(self, *arguments: Any, axis: Any = None, keepdims: bool = False, **named: Any) -> ShardedArray:
+        """The exact sum of the results, which are never all in memory."""
+        operands, kinds, (function, result, uses_index, _) = self._prepared(arguments, named)
+        if isinstance(result, tuple):
+            raise TypeError("only a kernel with one result can be summed")
+        mesh, dtype = mesh_of(operands), stored(result)
+        layouts, layout = inferred(catalog.elementwise(len(operands)), mesh, operands)
+        summing = reducer_for("sum", dtype, sum_dtype(dtype), checked_axes(axis, len(layout.shape)))
+        plan = plan_reduction(
+            "kernel.sum", "sum", summing.axes, keepdims, (summing.full_bytes, 0), summing.dtype, mesh.rank, layout
+        )
+        blocks = [block_in(mesh, *each) for each in zip(operands, layouts)]
+        inputs = [
+            Counter.of_box(layout.shape, layout.box(mesh.rank)) if uses_index else _NO_INDEX,
+            *_inputs(blocks, kinds),
+        ]
+        return run(plan, SummedMap(summing, function, dtype, plan.block_shape, mesh._xp), mesh, inputs)
+
+
+def kernel(fn: Callable[..., Any]) -> FusedKernel:
+    """Decorator: a scalar function becomes one pass over its operands, with the same bits on CPU and GPU.
+
+    Arithmetic has NumPy's types and is never fused or reordered. `docs/kernels.md` lists what it may hold.
+    """
+    return FusedKernel(fn)  # type: ignore[arg-type]

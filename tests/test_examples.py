@@ -1,0 +1,28 @@
+import pytest
+from jobs import ROOT, spmd_run
+
+FINGERPRINTS = {}
+
+
+def example(name):
+    return ROOT / "examples" / f"{name}.py"
+
+
+@pytest.mark.parametrize("name", FINGERPRINTS)
+@pytest.mark.parametrize("mesh", ["1", "2", "3", "2x2", "3x2"])
+def test_one_fingerprint_on_any_mesh(name, mesh):
+    job = spmd_run("--mesh", mesh, example(name))
+    assert f"fingerprint: {FINGERPRINTS[name]}" in job.stdout, job.stderr
+
+
+@pytest.mark.parametrize("name", ["train", "monte_carlo"])
+def test_the_same_bits_on_a_generic_processor(name):
+    job = spmd_run("--device", "cpu", example(name), NUMBA_CPU_NAME="generic")
+    assert f"fingerprint: {FINGERPRINTS[name]}" in job.stdout, job.stderr
+
+
+def test_heat_stopped_on_four_ranks_and_resumed_on_three(tmp_path):
+    options = example("heat"), "--checkpoint", tmp_path / "heat.ckpt"
+    assert "step 37" in spmd_run("--mesh", "2x2", *options, "--steps", 37).stdout
+    assert FINGERPRINTS["heat"] in spmd_run("-n", 3, *options, "--picture", tmp_path / "heat.png").stdout
+    assert (tmp_path / "heat.png").read_bytes().startswith(b"\x89PNG")
