@@ -16,6 +16,7 @@ from ..kernels.devices import Array, as_plain_array, checked_dtype, device_of, m
 from ..kernels.operands import kept_shape
 from ..kernels.reducers import OPS, reducer_for, sum_dtype
 from ..kernels.scatter import bin_sums
+from .entry import public
 from .merging import Share, allreduce, combiner, merge, piece_reducer, reduce_pieces, split_evenly, travels_with_header
 from .world import group_for
 
@@ -38,6 +39,7 @@ class Communicator:
     def __repr__(self) -> str:
         return f"Communicator(rank {self.rank} of {self.size})"
 
+    @public(rule="reducer merge")
     def allsum(self, a: Array, axis: int | Sequence[int] | None = None) -> Array:
         """The exact sum over `axis` of all ranks' blocks, which may differ in length along those axes."""
         try:
@@ -53,6 +55,7 @@ class Communicator:
         call = _described("allsum", None if axis is None else axes, dtype, shape, on_gpu(a))
         return reducer.shaped(merge(self._group, call, [share])[0], shape)[()]
 
+    @public(rule="reducer merge")
     def allreduce(self, a: Array, op: str = "sum", out: Array = None) -> Array:
         """The elementwise reduction of all ranks' arrays, in their dtype; `any` and `all` give bool."""
         try:
@@ -70,6 +73,7 @@ class Communicator:
             out[...] = result
         return out
 
+    @public(rule="reducer merge")
     def reduce_scatter(self, a: Array, op: str = "sum") -> Array:
         """This rank's part of `np.array_split(allreduce(a, op), size)`."""
         try:
@@ -82,6 +86,7 @@ class Communicator:
         out = reduce_pieces(self._group, piece_reducer(op, a.dtype).reduce, a.reshape(-1), parts, gather=False)
         return out.reshape(a[rows[self.rank]].shape)
 
+    @public(rule="reducer merge", waits=True)
     def bincount(self, idx: Array, weights: Array, length: int) -> Array:
         """Row k is the exact sum of all ranks' `weights` whose `idx` is k. Each rank may have any number.
 
@@ -97,11 +102,13 @@ class Communicator:
         call = _described("bincount", length, dtype, weights.shape[1:], on_gpu(idx))
         return bin_sums(idx, weights, length, dtype, combiner(self._group, call, self._group.ranks, on_gpu(idx)))
 
+    @public(rule="exchange")
     def allgather(self, a: Array) -> Array:
         """All ranks' arrays, of any lengths, concatenated in rank order. A scalar counts as one row."""
         a, lengths = self._share_lengths("allgather", a)
         return self._collect([a] * self.size, lengths)
 
+    @public(rule="exchange")
     def alltoall(self, a: Array) -> Array:
         """Sends part r of `np.array_split(a, size)` to rank r, and concatenates what arrives."""
         a, lengths = self._share_lengths("alltoall", a)
@@ -123,6 +130,7 @@ class Communicator:
         self._group.exchange(list(enumerate(outgoing)), list(enumerate(parts)), on_gpu(own))
         return out
 
+    @public(rule="exchange")
     def broadcast(self, a: Array = None, root: int = 0) -> Array:
         """A copy of `root`'s array. What the other ranks pass is ignored."""
 

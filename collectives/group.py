@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from ..kernels.devices import module_of, on_gpu, to_host
+from ..kernels.devices import Array, module_of
 from .errors import CollectiveError, RankGoneError, by_rank, users_line
 from .transport import GOODBYE, HEADER_BYTES, Messages, Transport, partners
 
@@ -197,28 +197,32 @@ class Group:
 
     def exchange(self, sends: Messages, receives: Messages, gpu: bool) -> None:
         """Moves arrays of any strides between ranks that have agreed to. All ranks call this."""
-        nccl = self.nccl if gpu else None
-        sends = [(peer, array) for peer, array in sends if array.size]
-        receives = [(peer, array) for peer, array in receives if array.size]
-        kept = iter([array for peer, array in sends if peer == self.rank])
-        landings, copies = [], []
+        kept, packed, landings, copies = [], [], [], []
+        for peer, array in sends:
+            if peer == self.rank:
+                kept.append(array)
+            elif array.size:
+                packed.append((peer, array if _is_packed(array) else _packed(array)))
         for peer, array in receives:
             if peer == self.rank:
-                array[...] = next(kept).reshape(array.shape)
-                continue
-            staged = on_gpu(array) and not nccl
-            direct = array.flags.c_contiguous and array.dtype.isnative and not staged
-            xp = np if staged else module_of(array)
-            landings.append((peer, array if direct else xp.empty(array.shape, array.dtype.newbyteorder("="))))
-            copies += [] if direct else [(array, landings[-1][1])]
-        packed = [
-            (peer, module_of(array).asarray(array, array.dtype.newbyteorder("="), order="C"))
-            for peer, array in sends
-            if peer != self.rank
-        ]
+                array[...] = kept.pop(0).reshape(array.shape)
+            elif _is_packed(array):
+                landings += [(peer, array)] if array.size else []
+            else:
+                landings.append((peer, module_of(array).empty(array.shape, array.dtype.newbyteorder("="))))
+                copies.append((array, landings[-1][1]))
         if log := active_log.get():
             log[-1].bytes += sum(array.nbytes for _, array in packed)
+        transport = (self.nccl or self._transport) if gpu else self._transport
         if packed or landings:
-            (nccl or self._transport).exchange(packed if nccl else [(peer, to_host(a)) for peer, a in packed], landings)
+            (transport.exchange_from_gpu if gpu else transport.exchange)(packed, landings)
         for array, landing in copies:
-            array[...] = module_of(array).asarray(landing)
+            array[...] = landing
+
+
+def _is_packed(array: Array) -> bool:
+    return array.flags.c_contiguous and array.dtype.isnative
+
+
+def _packed(array: Array) -> Array:
+    return array.astype(array.dtype.newbyteorder("="), order="C")

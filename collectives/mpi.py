@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -12,24 +12,32 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
+from ..kernels.devices import module_for
 from .errors import RankGoneError, users_line
 from .group import Group
 from .transport import GOODBYE, HEADER_BYTES, PAYLOAD_BYTES, Messages, Transport, partners
+from .waiting import LongWait
 
 _NOTE_TAG, _DATA_TAG = 0, 1
 # Some MPI libraries count bytes in 32 bits.
 _LONGEST_MESSAGE = 1 << 30
 _POLLS_BEFORE_YIELDING = 20
+_POLLS_IN_A_SHORT_WAIT = 2000
 _SECONDS_BETWEEN_LOOKS = 0.5
 
 
-def _wait(done: Callable[[], Any]) -> None:
+def _wait(done: Callable[[], Any], rank: int = 0, peers: Sequence[int] = ()) -> None:
     """Every wait is this loop. It yields the core, which may be needed by the very rank that it waits for."""
-    polls = 0
-    while not done():
-        polls += 1
+    for polls in range(_POLLS_IN_A_SHORT_WAIT):
+        if done():
+            return
         if polls > _POLLS_BEFORE_YIELDING:
             os.sched_yield()
+    long_wait = LongWait(rank, peers)
+    while not done():
+        os.sched_yield()
+        if peers:
+            long_wait.go_on()
 
 
 def _ended_name(world_rank: int) -> str:
@@ -67,7 +75,7 @@ def _duplicate(comm: MPI.Intracomm) -> MPI.Intracomm:
                         )
         return request.Test()
 
-    _wait(done)
+    _wait(done, comm.rank, [peer for peer in range(comm.size) if peer != comm.rank])
     return duplicate
 
 
@@ -92,11 +100,11 @@ class MpiTransport(Transport):
             if (receiver := self._receivers.get(peer)) is None:
                 receiver = self._receivers[peer] = self.comm.Recv_init(self._inbox, peer, _NOTE_TAG)
             receiver.Start()
-            _wait(receiver.Test)
+            _wait(receiver.Test, self.rank, (peer,))
             if self._inbox.startswith(GOODBYE):
                 self._ended.add(peer)
         if sending is not None and not sending.Test():
-            _wait(sending.Test)
+            _wait(sending.Test, self.rank, (peer,))
         return self._inbox
 
     def exchange(self, sends: Messages, receives: Messages) -> None:
@@ -106,7 +114,13 @@ class MpiTransport(Transport):
                 data = array.reshape(-1).view(np.uint8)
                 for offset in range(0, len(data), _LONGEST_MESSAGE):
                     requests.append(start(data[offset : offset + _LONGEST_MESSAGE], peer, _DATA_TAG))
-        _wait(lambda: MPI.Request.Testall(requests))
+        _wait(lambda: MPI.Request.Testall(requests), self.rank, [peer for peer, _ in receives or sends])
+
+    def exchange_from_gpu(self, sends: Messages, receives: Messages) -> None:
+        if os.environ.get("SPMD_CUDA_AWARE_MPI") != "1":
+            return super().exchange_from_gpu(sends, receives)
+        module_for("cuda").cuda.get_current_stream().synchronize()
+        self.exchange(sends, receives)
 
     def say_goodbye(self) -> list[MPI.Request]:
         """Every collective opens with a header from these neighbours, so none can wait for this rank."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import socket
+import threading
+import time
 from typing import TYPE_CHECKING
 
 import cupy
@@ -12,9 +14,13 @@ from cupy.cuda import nccl
 
 from ..kernels.devices import Array
 from .transport import Messages
+from .world import end_the_job
 
 if TYPE_CHECKING:
     from .group import Group
+
+
+_SECONDS_BETWEEN_LOOKS = 0.5
 
 
 class NcclTransport:
@@ -27,8 +33,18 @@ class NcclTransport:
             for name in ("int8", "uint8", "int32", "uint32", "int64", "uint64")
         }
         self._ops: dict[np.ufunc, int] = {np.add: nccl.NCCL_SUM, np.maximum: nccl.NCCL_MAX, np.minimum: nccl.NCCL_MIN}
+        threading.Thread(target=self._watch, name="NCCL watchdog", daemon=True).start()
 
-    def exchange(self, sends: Messages, receives: Messages) -> None:
+    def _watch(self) -> None:
+        """After such an error the GPU never finishes, so the host may be stuck in a wait of CuPy's."""
+        while True:
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            try:
+                self._comm.check_async_error()
+            except nccl.NcclError as error:
+                end_the_job(f"NCCL has failed in the background: {error}\n")
+
+    def exchange_from_gpu(self, sends: Messages, receives: Messages) -> None:
         stream = cupy.cuda.get_current_stream().ptr
         nccl.groupStart()
         for start, messages in ((self._comm.send, sends), (self._comm.recv, receives)):

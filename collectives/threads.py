@@ -7,7 +7,7 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Callable
 from contextvars import copy_context
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,6 +15,7 @@ import numpy as np
 from .errors import RankGoneError
 from .group import Group
 from .transport import GOODBYE, Messages, Transport
+from .waiting import LongWait
 from .world import simulated_world
 
 Result = TypeVar("Result")
@@ -29,11 +30,17 @@ class ThreadTransport(Transport):
 
     def _receive(self, peer: int, kind: int) -> Any:
         """The peer's next message of this kind, or None if it has ended."""
+        long_wait = None
         while not self._arrived[peer, kind]:
             if self._arrived[peer, _ENDED]:
                 return None
-            sender, its_kind, message = self._inboxes[self.rank].get()
-            self._arrived[sender, its_kind].append(message)
+            try:
+                sender, its_kind, message = self._inboxes[self.rank].get(timeout=0.25)
+                self._arrived[sender, its_kind].append(message)
+            except Empty:
+                long_wait = long_wait or LongWait(self.rank, [peer])
+            if long_wait:
+                long_wait.go_on()
         return self._arrived[peer, kind].popleft()
 
     def swap(self, peer: int, note: bytes | None, expects: bool) -> bytes:

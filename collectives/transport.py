@@ -34,6 +34,20 @@ class Transport(ABC):
     def exchange(self, sends: Messages, receives: Messages) -> None:
         """Moves NumPy arrays, and returns when this rank's part is done."""
 
+    def exchange_from_gpu(self, sends: Messages, receives: Messages) -> None:
+        """Moves CuPy arrays through pinned host memory, which makes the host wait for the stream."""
+        import cupy
+        from cupyx import empty_like_pinned
+
+        staged = [(peer, array.get(out=empty_like_pinned(array), blocking=False)) for peer, array in sends]
+        landings = [(peer, empty_like_pinned(array)) for peer, array in receives]
+        cupy.cuda.get_current_stream().synchronize()
+        self.exchange(staged, landings)
+        for (_, array), (_, landing) in zip(receives, landings):
+            array.set(landing)
+        # The pinned buffers are reused once they are dropped.
+        cupy.cuda.get_current_stream().synchronize()
+
     #: Whether the ranks are separate processes, as NCCL needs.
     has_processes = False
 

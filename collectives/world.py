@@ -78,21 +78,28 @@ def watch_for_the_end() -> None:
     usual_hook = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        mpi, size = _running_mpi(), _job_size()
-        if size == 1:
+        if _job_size() == 1:
             return usual_hook(kind, error, trace)
-        rank = mpi.COMM_WORLD.rank if mpi else os.environ.get(_first_set(_RANK_VARIABLES) or "", "?")
-        try:
-            sys.stdout.flush()
-            sys.stderr.flush()
-            # One write, so that the ranks' lines do not mix and none is lost to the abort.
-            report = "".join(traceback.format_exception(kind, error, trace))
-            os.write(2, f"spmd: rank {rank} of {size} failed:\n{report}".encode(errors="replace"))
-            abort(1)
-        finally:
-            os._exit(1)
+        end_the_job("".join(traceback.format_exception(kind, error, trace)))
 
     sys.excepthook = hook
+
+
+def end_the_job(cause: str, status: int = 1) -> None:
+    """Ends every rank. MPI starts if need be, since a launcher may not notice a rank that ends before that."""
+    mpi = _running_mpi()
+    rank = mpi.COMM_WORLD.rank if mpi else os.environ.get(_first_set(_RANK_VARIABLES) or "", "?")
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        # One write, so that the ranks' lines do not mix and none is lost to the abort.
+        os.write(2, f"spmd: rank {rank} of {_job_size()} failed:\n{cause}".encode(errors="replace"))
+        from mpi4py import MPI
+
+        if not MPI.Is_finalized():
+            MPI.COMM_WORLD.Abort(status)
+    finally:
+        os._exit(status)
 
 
 def _leave(process: int) -> None:
@@ -102,11 +109,3 @@ def _leave(process: int) -> None:
             from .mpi import leave
 
             leave()
-
-
-def abort(status: int) -> None:
-    """Ends every rank of the job. A launcher may not notice a rank that ends before MPI has started."""
-    from mpi4py import MPI
-
-    if not MPI.Is_finalized():
-        MPI.COMM_WORLD.Abort(status)

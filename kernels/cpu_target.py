@@ -16,7 +16,7 @@ from numba import types
 from numba.core import cgutils
 from numba.core.caching import FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
-from numba.extending import NativeValue, intrinsic, models, overload, register_model, unbox
+from numba.extending import NativeValue, intrinsic, lower_builtin, models, overload, register_model, unbox
 
 from .cache import locked_entry
 from .compiler import Kernel, Parameter, link
@@ -45,6 +45,17 @@ def _unbox_pointer(pointer: _Pointer, array: Any, unboxer: Any) -> NativeValue:
         unboxer.builder, array, object.__basicsize__, unboxer.context.get_value_type(pointer).as_pointer()
     )
     return NativeValue(unboxer.builder.load(field))
+
+
+# Numba's own pointers do not convert between a bool and the byte that stores it.
+@lower_builtin(operator.getitem, _Pointer, types.Integer)
+def _load(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    return context.unpack_value(builder, signature.args[0].dtype, builder.gep(values[0], [values[1]]))
+
+
+@lower_builtin(operator.setitem, _Pointer, types.Integer, types.Any)
+def _store(context: Any, builder: Any, signature: Any, values: Any) -> None:
+    context.pack_value(builder, signature.args[0].dtype, values[2], builder.gep(values[0], [values[1]]))
 
 
 @intrinsic

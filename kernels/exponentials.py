@@ -70,7 +70,8 @@ def _half_expm1(x: float) -> tuple[float, float]:
     """Halved, so that the largest results do not overflow on the way."""
     k, r, rest = _halvings(x)
     square = r * r
-    small = fma(r * square, _exp_series(r), fma(rest, fma(0.5, square, 1.0 + r), 0.5 * fma(r, r, -square)))
+    series = _exp_series(r)
+    small = fma(r * square, series, fma(rest, fma(fma(r, series, 0.5), square, 1.0 + r), 0.5 * fma(r, r, -square)))
     scale = power_of_two(k - 1)
     base, base_error = two_sum(scale, -0.5)
     high, error = ordered_sum(base, scale * r)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
+from math import prod
 
 import numpy as np
 
@@ -27,7 +28,7 @@ def mix(word: Number) -> Number:
 def hash_kernel(word: np.dtype) -> Kernel:
     magnitude = np.uint64(np.iinfo(word).max >> 1)
 
-    def hash_all(total: Pointer, words: Pointer, starts: Pointer, runs: Runs, largest: Number) -> None:
+    def hash_all(total: Pointer, words: Pointer, starts: Pointer, runs: Runs, largest: Number, step: Number) -> None:
         wide_vectors()
         own = np.uint64(0)
         for job in range(team(), runs.runs * runs.stretches, teams()):
@@ -35,23 +36,37 @@ def hash_kernel(word: np.dtype) -> Kernel:
             for index in range(lane(), count, lanes()):
                 bits = np.uint64(words[offset + index])
                 bits = magnitude if (bits & magnitude) > largest else bits
-                own += mix(bits + np.uint64(first + index + 1) * GOLDEN)
+                own += mix(bits + np.uint64(first + index) * step + GOLDEN)
         accumulate(total, own)
 
-    return Kernel(hash_all, _UINT64, word, np.dtype(np.int64), Runs, np.uint64)
+    return Kernel(hash_all, _UINT64, word, np.dtype(np.int64), Runs, np.uint64, np.uint64)
 
 
-def block_hash(block: Array, shape: tuple[int, ...], box: tuple[slice, ...]) -> int:
-    """The block's share of the hash, modulo 2^64. All NaNs count as one value."""
-    xp = module_of(block)
-    block = xp.asarray(block, block.dtype.newbyteorder("="), order="C")
+@cache
+def _word_format(dtype: np.dtype) -> tuple[Kernel, Number]:
+    word = np.dtype(f"u{dtype.itemsize}")
+    return hash_kernel(word), np.uint64(np.array(np.inf, dtype).view(word) if dtype.kind == "f" else np.iinfo(word).max)
+
+
+def _hashed(block: Array, runs: Runs, starts: Array, step: Number) -> int:
+    xp, dtype = module_of(block), block.dtype.newbyteorder("=")
+    block, total = xp.asarray(block, dtype, order="C"), xp.zeros(1, _UINT64)
+    kernel, largest = _word_format(dtype)
+    kernel.run(min(runs.jobs, 8192), total, block, block if starts is None else starts, runs, largest, step)
+    return int(total[0])
+
+
+def block_hash(block: Array, shape: tuple[int, ...], box: tuple[slice, ...], in_order: bool = True) -> int:
+    """The block's share of the hash, modulo 2^64. All NaNs count as one value. Checkpoints store this hash."""
     if block.dtype.kind == "c":
         block, shape, box = as_real(block), (*shape, 2), (*box, slice(0, 2))
-    word = np.dtype(f"u{block.itemsize}")
-    largest = np.array(np.inf, block.dtype).view(word) if block.dtype.kind == "f" else np.iinfo(word).max
-    runs, starts = runs_of(shape, box, xp)
-    total = xp.zeros(1, _UINT64)
-    hash_kernel(word).run(
-        min(runs.jobs, 8192), total, block, block if starts is None else starts, runs, np.uint64(largest)
-    )
-    return int(total[0])
+    return _hashed(block, *runs_of(shape, box, module_of(block)), GOLDEN if in_order else np.uint64(0))
+
+
+def rows_hash(rows: Array, ids: Array) -> int:
+    """As `block_hash`, for whole rows that sit at the positions `ids`."""
+    rows = as_real(rows) if rows.dtype.kind == "c" else rows
+    length = prod(rows.shape[1:])
+    starts = ids.astype(np.int64) * length
+    runs = Runs(len(rows), length, int(starts[0]) if len(rows) == 1 else 0, max(length, 1), 1)
+    return _hashed(rows, runs, starts, GOLDEN)

@@ -86,11 +86,12 @@ def _batch_folding(fold: Fold, reading: Reading) -> Callable[..., Any]:
 
     def take_turn(state: Any, a: Pointer, b: Pointer, row: int) -> Any:
         if span == 1:
-            return step(state, a[0], b[0], row)
-        a_span, b_span = load_vector(a), load_b(b)
-        state = step(step(state, a_span[0], b_span[0], row), a_span[1], b_span[1], row + 1)
-        if span == 4:
-            state = step(step(state, a_span[2], b_span[2], row + 2), a_span[3], b_span[3], row + 3)
+            state = step(state, a[0], b[0], row)
+        else:
+            a_span, b_span = load_vector(a), load_b(b)
+            state = step(step(state, a_span[0], b_span[0], row), a_span[1], b_span[1], row + 1)
+            if span == 4:
+                state = step(step(state, a_span[2], b_span[2], row + 2), a_span[3], b_span[3], row + 3)
         return state
 
     def fold_batch(state: Any, a: Pointer, b: Pointer, tiling: Tiling, row: int, stop: int) -> tuple[Any, int]:

@@ -7,7 +7,9 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
 # Debian installs both MPIs side by side, under these suffixes.
@@ -23,7 +25,7 @@ def _is_open_mpi(version_text: str) -> bool:
     return any(mark in version_text for mark in _OPEN_MPI_MARKS)
 
 
-def _library_version() -> str:
+def library_version() -> str:
     import mpi4py
 
     mpi4py.rc.initialize = False
@@ -37,9 +39,10 @@ def _library_version() -> str:
     return MPI.Get_library_version()
 
 
+@cache
 def find_launcher() -> tuple[str, bool]:
     """The launcher's path, and whether it is Open MPI's. Any other is taken to be of MPICH's family."""
-    library = _library_version()
+    library = library_version()
     # An MPI wheel puts its launcher beside Python, and mpi4py prefers that library.
     for folder in (sysconfig.get_path("scripts"), *os.get_exec_path()):
         for path in filter(None, (shutil.which(name, path=folder) for name in _NAMES)):
@@ -50,11 +53,11 @@ def find_launcher() -> tuple[str, bool]:
     raise LauncherError(f"no mpiexec on PATH belongs to mpi4py's library ({name}): add that library's bin folder")
 
 
-def job_environment(ranks: int, mesh: str | None, device: str | None) -> dict[str, str]:
+def job_environment(ranks: int, mesh: str | None, device: str | None, threads: int | None = None) -> dict[str, str]:
     """What the ranks get on top of the user's environment. The user's own thread counts stay."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    threads = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or str(max(1, cores // ranks))
-    settings = {name: os.environ.get(name, threads) for name in _THREAD_VARIABLES}
+    usual = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or str(max(1, cores // ranks))
+    settings = {name: str(threads or os.environ.get(name, usual)) for name in _THREAD_VARIABLES}
     return settings | {name: value for name, value in (("SPMD_MESH", mesh), ("SPMD_DEVICE", device)) if value}
 
 
@@ -67,9 +70,25 @@ def mpiexec_command(ranks: int, settings: Mapping[str, str]) -> list[str]:
     return command
 
 
-def job_command(ranks: int, script_and_arguments: Sequence[str], settings: Mapping[str, str]) -> list[str]:
-    if ranks == 1:
-        return [sys.executable, "--", *script_and_arguments]
+def script_arguments(script_and_arguments: Sequence[str]) -> list[str]:
+    """Python's arguments for one rank."""
     # A launcher reads a lone ":" as the start of another program, so each word travels with a prefix.
-    words = [f"+{word}" for word in script_and_arguments]
-    return [*mpiexec_command(ranks, settings), sys.executable, "-P", "-m", f"{__package__}.rank", *words]
+    return ["-P", "-m", f"{__package__}.rank", *(f"+{word}" for word in script_and_arguments)]
+
+
+def job_command(ranks: int, arguments: Sequence[str], settings: Mapping[str, str]) -> list[str]:
+    return [*(mpiexec_command(ranks, settings) if ranks > 1 else []), sys.executable, *arguments]
+
+
+def run_job(ranks: int, arguments: Sequence[str], settings: Mapping[str, str]) -> str | None:
+    """Runs Python quietly on so many ranks. If that fails, gives the end of its output."""
+    with tempfile.TemporaryFile() as output:
+        command, environment = job_command(ranks, arguments, settings), {**os.environ, **settings}
+        with subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output) as job:
+            try:
+                status = job.wait()
+            finally:
+                job.terminate()
+                job.wait()
+        output.seek(max(output.seek(0, os.SEEK_END) - 6000, 0))
+        return f"exit status {status}\n{output.read().decode(errors='replace')}" if status else None

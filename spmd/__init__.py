@@ -13,12 +13,13 @@ from .files import load, save, store
 from .fusing import kernel
 from .guarantees import GuaranteeError, require
 from .indexing import take
-from .inspection import fingerprint, print
+from .inspection import fingerprint, print, record
 from .kernels.translation import KernelError, global_index
 from .local import local_map
 from .mesh import Mesh
 from .pending import resolve
 from .pictures import log_collectives, visualize
+from .policies import policy, synchronize
 from .rules import Partial, Replicate, Shard
 from .shifting import halo
 from .statistics import nanaverage, reduction_grad
@@ -50,8 +51,10 @@ __all__ = [
     "log_collectives",
     "nanaverage",
     "ones",
+    "policy",
     "print",
     "random",
+    "record",
     "reduction_grad",
     "require",
     "resolve",
@@ -60,6 +63,7 @@ __all__ = [
     "save_checkpoint",
     "simulate",
     "store",
+    "synchronize",
     "take",
     "visualize",
     "zeros",

@@ -32,6 +32,8 @@ class Accumulator:
     element until then.
     """
 
+    _stream: Any = None
+
     def __init__(self) -> None:
         self._mesh: Mesh | None = None
         self._kind: tuple[tuple[int, ...], np.dtype] | None = None

@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .aliasing import Stale, Storage, expose, writing_back
-from .kernels.devices import Array, read_only, to_host
+from .kernels.devices import Array, read_only, to_host, to_module
 from .mesh import Mesh
-from .registry import IMPLEMENTATIONS, unsupported
+from .policies import wait_for_home
+from .registry import IMPLEMENTATIONS, operation, unsupported
 from .rules import Layout, Placement
 
 if TYPE_CHECKING:
@@ -94,7 +95,7 @@ class ShardedArray:
     All ranks of the mesh call each operation together. Properties, `repr` and `str` never communicate.
     """
 
-    __slots__ = ("__weakref__", "_block", "_ghost", "_is_result", "_layout", "_mesh", "_pending", "_storage")
+    __slots__ = ("__weakref__", "_block", "_ghost", "_is_result", "_layout", "_mesh", "_pending", "_storage", "_stream")
     _ghost: np.ndarray
     # Above CuPy's arrays, which would otherwise not hand over `their_array * sharded`.
     __array_priority__ = 1000
@@ -104,6 +105,7 @@ class ShardedArray:
         self._mesh, self._layout, self._block = mesh, layout, block
         self._pending: Pending | Stale | None = pending
         self._storage: Storage | None = None
+        self._stream: Any = None
         #: Whether NumPy would have given a scalar, if there are no axes.
         self._is_result = True
 
@@ -149,6 +151,8 @@ class ShardedArray:
         """This rank's block. A NumPy block is read-only if it is a replica or part of a snapshot."""
         if self._pending:
             raise self._pending.refusal(self)
+        if self._mesh._xp is not np:
+            wait_for_home(self)
         expose(self)
         shared = self._layout.replicated_axes or (self._storage and self._storage.has_base)
         return read_only(self._block) if shared else self._block
@@ -173,14 +177,23 @@ class ShardedArray:
         """The whole array as a new NumPy array: on every rank, or on `root` with None elsewhere."""
         return IMPLEMENTATIONS["gather"](self, root)
 
+    @operation(rule="none", waits=True, name="to_device")
+    def to_device(self, device: str) -> ShardedArray:
+        """The same values and layout on `"cpu"` or `"cuda"`; this very array if it is there already."""
+        if device == self.device:
+            return self
+        mesh, block = self._mesh._on(device), self._resolved_block()
+        return ShardedArray(mesh, self._layout, to_module(block.astype(self.dtype, copy=False), mesh._xp))
+
     def _value(self) -> np.ndarray:
-        return self.gather() if self._layout.shape else to_host(self._resolved_block())
+        return self.gather() if self._layout.shape else self._scalar()
 
     def item(self) -> Any:
         if self.size != 1:
             raise ValueError("can only convert an array of size 1 to a Python scalar")
         return self._value().item()
 
+    @operation(rule="reducer merge", waits=True, name="float, int, bool, item")
     def _scalar(self) -> np.ndarray:
         if self._layout.shape:
             raise TypeError("only 0-dimensional arrays can be converted to Python scalars")

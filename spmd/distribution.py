@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import zlib
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,12 @@ from .mesh import Mesh
 from .movement import checked_root
 from .pending import pieces_of
 from .registry import operation
-from .rules import Layout
+from .rules import Layout, Replicate
+from .rules.grid import ravel, unravel
 
 # Ranks that are threads may share an open file, and netCDF4 is not thread-safe.
 FILE_LIBRARY_LOCK = threading.Lock()
+_CHECKED_BYTES = 1 << 16
 
 
 def _sliceable(source: Any) -> Any:
@@ -28,6 +31,13 @@ def _sliceable(source: Any) -> Any:
     if source is None:
         raise TypeError("there is no array to distribute: if only one rank has it, name that rank with root=")
     return source if hasattr(source, "shape") and not isinstance(source, np.generic) else np.asarray(source)
+
+
+def _checksum(array: Any) -> str:
+    """Only of an array so small that this costs less than the collective."""
+    if type(array) is not np.ndarray or array.nbytes > _CHECKED_BYTES:
+        return ""
+    return f"checksum {zlib.crc32(array.astype(checked_dtype(array.dtype)).tobytes()):08x}"
 
 
 def _read(source: Any, box: tuple[slice, ...], fill: Any, mesh: Mesh) -> Array:
@@ -61,7 +71,7 @@ def distribute(
             sliceable = _sliceable(source)
             layout = Layout(sliceable.shape, mesh.shape, placements)
         block = _read(sliceable, layout.box(mesh.rank), fill, mesh)
-        return f"{layout.shape} as {list(layout.placements)}", block.dtype.name, block.size > 0
+        return f"{layout.shape} as {list(layout.placements)} {_checksum(sliceable)}", block.dtype.name, block.size > 0
 
     layouts, dtypes, filled = zip(*mesh._group.share_outcome("distribute", read_own))
     assert layout is not None and block is not None
@@ -118,14 +128,27 @@ def from_local(block: Any, mesh: Mesh, placements: Placements) -> ShardedArray:
         if device_of(block) != mesh.device:
             raise TypeError(f"a block on the {device_of(block)} cannot be part of an array on {mesh}: move it first")
         placements = Layout(block.shape, mesh.shape, placements).placements
-        return block.shape, f"{block.ndim}-D {checked_dtype(block.dtype).name} as {list(placements)}"
+        return (
+            block.shape,
+            _checksum(block) if Replicate() in placements else "",
+            f"{block.ndim}-D {checked_dtype(block.dtype).name} as {list(placements)}",
+        )
 
-    shapes, described = zip(*mesh._group.share_outcome("from_local", describe))
+    shapes, checksums, described = zip(*mesh._group.share_outcome("from_local", describe))
     if len(set(described)) > 1:
         raise ValueError(
             "from_local needs blocks of one dtype and dimension, and equal placements:" + by_rank(described)
         )
     layout = Layout.from_blocks(shapes, mesh.shape, placements)
+    for rank in range(mesh.size) if any(checksums) else ():
+        first = ravel(
+            [0 if axis in layout.replicated_axes else at for axis, at in enumerate(unravel(rank, mesh.shape))],
+            mesh.shape,
+        )
+        if checksums[rank] and checksums[first] and checksums[rank] != checksums[first]:
+            raise ValueError(
+                f"under {list(layout.placements)}, ranks {first} and {rank} need equal blocks, but theirs differ"
+            )
     if layout.partial_op is None:
         expose(array := created(mesh, layout, block))
         return array

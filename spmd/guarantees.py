@@ -6,7 +6,7 @@ import os
 from contextvars import ContextVar
 from typing import Any, get_args
 
-from .registry import Guarantee
+from .collectives.entry import Guarantee
 
 _LEVELS = {name: level for level, name in enumerate(get_args(Guarantee))}
 _MEANINGS = {"run": "only from run to run", "layout": "on any layout, but not on every device"}

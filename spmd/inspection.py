@@ -10,30 +10,64 @@ from typing import Any
 import numpy as np
 
 from .array import ShardedArray
+from .collectives.group import Group
 from .collectives.world import group_for
-from .kernels.devices import as_plain_array, checked_dtype
-from .kernels.fingerprint import block_hash
+from .kernels.devices import Array, as_plain_array, checked_dtype, module_of, to_module
+from .kernels.fingerprint import block_hash, rows_hash
+from .movement import layout_of, moved
 from .pending import resolve
 from .registry import operation
-from .rules import Layout
+from .rules import Layout, Shard
+
+
+def rows_by_id(x: Any, ids: Any) -> tuple[Array, Array]:
+    """Whole rows that only this rank counts, and their ids."""
+    if type(x) is not ShardedArray:
+        x, ids = as_plain_array(x), as_plain_array(ids)
+    elif type(ids) is not ShardedArray:
+        raise TypeError("the ids of a sharded array must be a sharded array too")
+    if not x.ndim or ids.shape != x.shape[:1] or (ids.size and ids.dtype.kind not in "iu"):
+        raise ValueError(f"ids needs an integer for each row of shape {x.shape}: got {ids.dtype} {ids.shape}")
+    checked_dtype(x.dtype)
+    if type(x) is not ShardedArray:
+        return x, to_module(ids, module_of(x))
+    layout = layout_of(x).with_placements([Shard(0)] * x._mesh.ndim)
+    return moved(x, layout)._block, moved(ids, layout.with_axes([0]))._block
 
 
 @operation(waits=True)
-def fingerprint(x: Any) -> str:
+def fingerprint(x: Any, ids: Any = None) -> str:
     """16 hex digits that stand for the shape, the dtype, and each value at its position.
 
-    For a sharded array this is a collective; a plain array with the same values gives the same digits.
+    For a sharded array this is a collective; a plain array with the same values gives the same digits. With
+    `ids`, row i counts as standing at `ids[i]`, and a plain `x` holds this rank's rows of the job's.
     """
-    if isinstance(x, ShardedArray):
-        block, mesh = x._resolved_block(), x._mesh
-        first_replica = not any(mesh.coords[axis] for axis in x._layout.replicated_axes)
-        own = np.array([block_hash(block, x.shape, x.local_slices) if first_replica else 0], np.uint64)
-        total = int(mesh._group.agree(f"the fingerprint of {x.dtype} in {x._layout}", [(own, np.add)])[0][0])
+    group = x._mesh._group if type(x) is ShardedArray else group_for() if ids is not None else Group(None)
+    if ids is not None:
+        x, ids = rows_by_id(x, ids)
+        own = [rows_hash(x, ids), len(x)]
+        call = f"the fingerprint of {x.dtype.name} rows of shape {x.shape[1:]}"
+    elif type(x) is ShardedArray:
+        is_first = not any(x._mesh.coords[axis] for axis in layout_of(x).replicated_axes)
+        own = [block_hash(x._block, x.shape, x.local_slices) if is_first else 0, 0]
+        call = f"the fingerprint of {x.dtype.name} in {x._layout}"
     else:
         x = as_plain_array(x)
-        checked_dtype(x.dtype)
-        total = block_hash(x, x.shape, tuple(slice(0, length) for length in x.shape))
-    return hashlib.blake2b(f"{x.dtype.name} {x.shape} {total}".encode(), digest_size=8).hexdigest()
+        call = checked_dtype(x.dtype).name
+        own = [block_hash(x, x.shape, tuple(slice(0, length) for length in x.shape)), 0]
+    total, rows = group.agree(call, [(np.array(own, np.uint64), np.add)])[0].tolist()
+    shape = x.shape if ids is None else (rows, *x.shape[1:])
+    return hashlib.blake2b(f"{x.dtype.name} {shape} {total}".encode(), digest_size=8).hexdigest()
+
+
+@operation(rule="none")
+def record(name: str, x: Any, ids: Any = None) -> None:
+    """Names a value for `spmd check` to compare. It does nothing in other runs, and leaves a result pending.
+
+    A plain `x` must be the same on all ranks that record it, unless it holds this rank's rows, with their `ids`.
+    """
+    if not isinstance(name, str):
+        raise TypeError(f"record takes a name first, then the value: got {type(name).__name__}")
 
 
 class _Shown:

@@ -9,11 +9,12 @@ from typing import Any
 
 from . import shifting
 from .array import ShardedArray
+from .collectives.entry import Guarantee
 from .guarantees import check_guarantee
 from .kernels.devices import as_plain_array, checked_dtype, device_of, read_only
 from .pending import pieces_of
 from .primitive import as_operand, block_in, inferred, mesh_of
-from .registry import Guarantee, operation
+from .registry import operation
 from .rules import Layout, Rule, catalog, parse
 from .rules.rule import UNIT
 

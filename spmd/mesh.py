@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Sequence
 from functools import cache
@@ -9,6 +10,7 @@ from typing import Any
 
 from .collectives.world import group_for
 from .kernels.devices import module_for
+from .policies import streams
 from .rules.grid import fitted_shape, parse_shape, unravel
 
 _LOCAL_RANK_VARIABLES = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
@@ -28,10 +30,7 @@ class Mesh:
         device: str | None = None,
         comm: Any = None,
     ) -> None:
-        self.device = os.environ.get("SPMD_DEVICE", "cpu") if device is None else device
-        self._xp = module_for(self.device)
-        if self.device == "cuda":
-            _choose_gpu()
+        self._use(os.environ.get("SPMD_DEVICE", "cpu") if device is None else device)
         self._group = group_for(comm)
         self.rank, self.size = self._group.rank, self._group.size
         if shape is None:
@@ -41,6 +40,17 @@ class Mesh:
         self.names = None if names is None else (names,) if isinstance(names, str) else tuple(names)
         if self.names is not None and not len(set(self.names)) == len(self.names) == len(self.shape):
             raise ValueError(f"a mesh of shape {self.shape} needs {len(self.shape)} distinct names, not {names}")
+
+    def _use(self, device: str) -> None:
+        self.device, self._xp = device, module_for(device)
+        if device == "cuda":
+            _choose_gpu()
+            streams()
+
+    def _on(self, device: str) -> Mesh:
+        other = copy.copy(self)
+        other._use(device)
+        return other
 
     @property
     def ndim(self) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
@@ -16,6 +16,9 @@ from .mesh import Mesh
 from .registry import operation
 from .rules import Layout
 from .rules.grid import ranks_along
+
+#: Called with each array that has just got its values.
+SETTLED_HOOKS: list[Callable[[ShardedArray], None]] = []
 
 
 class Pending:
@@ -80,6 +83,8 @@ def sharing_ranks(layout: Layout, rank: int) -> Sequence[int]:
 
 def _fill(array: ShardedArray, block: Array) -> None:
     array._block, array._layout, array._pending = block, array._layout.resolved(), None
+    for hook in SETTLED_HOOKS:
+        hook(array)
 
 
 def with_value(mesh: Mesh, layout: Layout, block: Array) -> ShardedArray:

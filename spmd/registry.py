@@ -1,61 +1,23 @@
-"""The operations on sharded arrays, each with its guarantee, and the one entry through which all are called."""
+"""The operations on sharded arrays, by what they stand in for."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextvars import ContextVar
-from functools import partial, wraps
-from typing import Any, Literal, NamedTuple, TypeVar, cast
+from typing import Any
 
-#: The same bits from run to run; also on any ranks and layout; also on any CPU or GPU.
-Guarantee = Literal["run", "layout", "device"]
-Function = TypeVar("Function", bound=Callable[..., Any])
+from .collectives.entry import Function, public
 
-
-class Operation(NamedTuple):
-    name: str
-    guarantee: Guarantee
-    #: Its sharding rule for a matrix, or the way in which it moves data.
-    rule: str
-    #: Whether the host waits for the GPU.
-    waits: bool
-
-
-#: By the NumPy function that they stand in for, or by name where only a method does the job.
+#: By NumPy function, or by name where only a method does the job.
 IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
-OPERATIONS: list[Operation] = []
-#: `hook(operation, arguments, options, proceed)` runs around each call by the user, and returns `proceed()`.
-HOOKS: list[Callable[[Operation, tuple, dict, Callable[[], Any]], Any]] = []
-
-_inside = ContextVar("inside_an_operation", default=False)
 
 
-def _hooked(described: Operation, function: Callable[..., Any], arguments: tuple, options: dict) -> Any:
-    proceed = partial(function, *arguments, **options)
-    for hook in HOOKS:
-        proceed = partial(hook, described, arguments, options, proceed)
-    token = _inside.set(True)
-    try:
-        return proceed()
-    finally:
-        _inside.reset(token)
+def operation(*stands_for: Any, **description: Any) -> Callable[[Function], Function]:
+    """The description is that of `public`."""
 
-
-def operation(
-    *stands_for: Any, guarantee: Guarantee = "device", rule: object = "composite", waits: bool = False, name: str = ""
-) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        described = Operation(name or function.__qualname__.strip("_"), guarantee, str(rule), waits)
-
-        @wraps(function)
-        def entry(*arguments: Any, **options: Any) -> Any:
-            if HOOKS and not _inside.get():
-                return _hooked(described, function, arguments, options)
-            return function(*arguments, **options)
-
-        OPERATIONS.append(described)
+        entry = public(**description)(function)
         IMPLEMENTATIONS.update(dict.fromkeys(stands_for, entry))
-        return cast(Function, entry)
+        return entry
 
     return register
 

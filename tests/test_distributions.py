@@ -31,7 +31,22 @@ DRAWS = {
     "sample": lambda rng, **where: rng.choice(10**6, replace=False, **where),
 }
 # The stream is frozen: these must never change.
-FINGERPRINTS = {}
+FINGERPRINTS = {
+    "normal": "57db55421ea66f02",
+    "normal32": "04b3d03cbabda13c",
+    "exponential": "e7ae03d4ff3d2c83",
+    "exponential32": "5fa00645f3ea38f3",
+    "strided": "f82ce08cf8f827af",
+    "integers": "a441030874935394",
+    "rejecting": "85f727a383ad7286",
+    "bernoulli": "31c0e1db63a7e4cc",
+    "poisson": "c284dcb5cf04f499",
+    "large poisson": "6c24006b609dbd56",
+    "binomial": "cbb9fc01110bc68d",
+    "large binomial": "d1f92e778646b462",
+    "choice": "0106c3af78e19c30",
+    "sample": "8ed2ece8c07e8e7f",
+}
 
 
 def whole(function):

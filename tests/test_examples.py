@@ -1,7 +1,14 @@
 import pytest
 from jobs import ROOT, spmd_run
 
-FINGERPRINTS = {}
+FINGERPRINTS = {
+    "heat": "49b73db0d6d3db16",
+    "cg": "205ac5992516775a",
+    "kmeans": "3fe5f187ccfe7dbe",
+    "train": "297596703bae8da4",
+    "mpi4py_dropin": "70dcb43b590d83b2",
+    "monte_carlo": "0fa0e585fcde3e7b",
+}
 
 
 def example(name):

@@ -163,3 +163,37 @@ def test_the_demo_on_a_users_file(tmp_path):
     plain, odd = (spmd_run(example, tmp_path / "plain.npy"), spmd_run("-n", 2, example, tmp_path / "odd one.npy"))
     assert plain.stdout.splitlines()[-1] == odd.stdout.splitlines()[-1]
     assert "cannot use" in spmd_run(example, __file__).stderr
+
+
+@pytest.mark.parametrize(
+    ("ending", "others", "cause"),
+    [
+        ("os.kill(os.getpid(), 9)", "comm.allsum(1)", "ignal 9"),
+        ("sys.exit(3)", "comm.allsum(1)", "rank 1 has ended"),
+        ("sys.exit(3)", "MPI.COMM_WORLD.Barrier()", "it called sys.exit(3)"),
+    ],
+)
+def test_a_rank_that_goes_ends_the_job_with_the_cause(tmp_path, ending, others, cause):
+    body = f"""
+        import os
+        from mpi4py import MPI
+        comm = spmd.Communicator()
+        {ending} if comm.rank == 1 else {others}
+    """
+    job = spmd_run("-n", 3, script(tmp_path, body), timeout=60)
+    assert job.returncode != 0
+    assert cause in job.stdout + job.stderr
+
+
+def test_a_long_wait_speaks_up_and_ends_only_at_the_timeout(tmp_path):
+    body = """
+        import time
+        comm = spmd.Communicator()
+        time.sleep(2 * comm.rank)
+        spmd.print(comm.allsum(1))
+    """
+    job = spmd_run("-n", 2, script(tmp_path, body), SPMD_WARN_AFTER="1")
+    assert (job.returncode, job.stdout) == (0, "2\n")
+    assert f"rank 0 has waited 1 s for rank 1 at {tmp_path}/job.py:8" in job.stderr
+    job = spmd_run("-n", 2, script(tmp_path, body), SPMD_TIMEOUT="1")
+    assert job.returncode != 0 and "past SPMD_TIMEOUT" in job.stderr

@@ -1,5 +1,7 @@
 """What is sent, and how in-process ranks fail."""
 
+import time
+
 import numpy as np
 import pytest
 from layouts import on_mesh
@@ -104,3 +106,27 @@ def test_the_log_names_the_users_line_and_the_picture_the_ranks():
         assert "<td>ranks 2, 3</td>" in picture._repr_html_()
 
     on_mesh((2, 2), on_rank)
+
+
+def test_replicas_that_differ_are_refused():
+    def on_rank(mesh):
+        with pytest.raises(ValueError, match="same array"):
+            spmd.distribute(np.arange(4) * mesh.rank, mesh)
+        with pytest.raises(ValueError, match="ranks 0 and 1 need equal blocks"):
+            spmd.from_local(np.arange(4) * mesh.rank, spmd.Mesh((2, 2), device="cpu"), [Shard(0)])
+
+    on_mesh((2, 2), on_rank)
+
+
+def test_a_long_wait_among_simulated_ranks(monkeypatch):
+    monkeypatch.setenv("SPMD_TIMEOUT", "0.1")
+    with pytest.raises(spmd.CollectiveError, match=r"rank 0 has waited .* for rank 1"):
+        on_mesh(2, lambda mesh: time.sleep(1.5) if mesh.rank else spmd.Communicator().allsum(1))
+
+
+def test_sixty_four_ranks_give_the_bits_of_one():
+    def on_rank():
+        x = spmd.random.Generator(0).normal(size=(100, 70), mesh=spmd.Mesh(-1, device="cpu"))
+        return [spmd.fingerprint(each) for each in (x.var(0), x.cumsum(0), x.T @ x, np.median(x), np.roll(x, 9, 0))]
+
+    assert spmd.simulate(on_rank, 64) == spmd.simulate(on_rank, 1) * 64

@@ -1,0 +1,118 @@
+"""A marker that runs a test on many layouts and compares them, and a `mesh` fixture."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import traceback
+from collections.abc import Callable, Generator
+from functools import partial
+from typing import Any
+
+import pytest
+
+from ..collectives import CollectiveError, simulate
+from ..collectives.errors import RankGoneError
+from ..collectives.world import end_the_job, group_for
+from ..mesh import Mesh
+from .checker import DIVERGED, Checker, Setup
+from .cli import launch_traced
+from .tracer import Orders, orders_from_environment, tracing
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "spmd(ranks=(1, 2, 3, 4), meshes=(), devices=None, mpi=False): runs the test on each of these layouts, "
+        "in this process or on real MPI ranks, and fails it if their bits differ",
+    )
+
+
+@pytest.fixture
+def mesh() -> Mesh:
+    """Under the `spmd` marker, each layout's mesh in turn. Otherwise that of the whole job."""
+    return Mesh()
+
+
+def _call(item: pytest.Function, orders: Orders) -> None:
+    arguments = {name: item.funcargs[name] for name in inspect.signature(item.obj).parameters if name in item.funcargs}
+    with tracing(orders):
+        item.obj(**{name: Mesh() if isinstance(value, Mesh) else value for name, value in arguments.items()})
+
+
+def _in_process(item: pytest.Function, errors: list[BaseException], setup: Setup, orders: Orders) -> str | None:
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SPMD_MESH", setup.mesh_text)
+        patch.setenv("SPMD_DEVICE", setup.device)
+        try:
+            simulate(partial(_call, item, orders), setup.ranks)
+        except (Exception, pytest.fail.Exception) as error:
+            errors.append(error)
+            return str(error) or type(error).__name__
+    return None
+
+
+def _on_real_ranks(item: pytest.Function) -> Callable[[Setup, Orders], str | None]:
+    if group_for().size > 1:
+        pytest.skip("it starts MPI jobs of its own, which pytest under mpiexec cannot")
+    test = "::".join([str(item.path), *item.nodeid.split("::")[1:]])
+    return partial(launch_traced, ["-m", "pytest", "-qs", "-p", "no:cacheprovider", "-o", "addopts=", test])
+
+
+def _as_one_of_the_ranks(item: pytest.Function, orders: Orders) -> None:
+    try:
+        _call(item, orders)
+    except (Exception, pytest.fail.Exception):
+        if group_for().size > 1:
+            end_the_job(traceback.format_exc())
+        raise
+
+
+def _setups(ranks: Any = (1, 2, 3, 4), meshes: Any = (), devices: Any = None, mpi: bool = False) -> list[Setup]:
+    shapes = [(count,) for count in ([ranks] if isinstance(ranks, int) else ranks)] + list(map(tuple, meshes))
+    return [Setup(shape, device) for device in devices or [os.environ.get("SPMD_DEVICE", "cpu")] for shape in shapes]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
+    if not (marker := pyfuncitem.get_closest_marker("spmd")):
+        return None
+    if orders := orders_from_environment():
+        _as_one_of_the_ranks(pyfuncitem, orders)
+        return True
+    errors: list[BaseException] = []
+    launch = _on_real_ranks(pyfuncitem) if marker.kwargs.get("mpi") else partial(_in_process, pyfuncitem, errors)
+    report = Checker(launch).check(_setups(*marker.args, **marker.kwargs))
+    if errors and report.status != DIVERGED:
+        errors[0].add_note(str(report).partition("\n\n")[0])
+        raise errors[0]
+    if report.status == DIVERGED or any(run.failure for run in report.runs):
+        pytest.fail(str(report), pytrace=False)
+    return True
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
+    """When pytest itself runs on several ranks, they leave a test with a mesh together, and fail together."""
+    used = getattr(item, "funcargs", {}).get("mesh")
+    if not isinstance(used, Mesh) or used.size == 1 or item.get_closest_marker("spmd"):
+        return (yield)
+    try:
+        result = yield
+    except BaseException as error:
+        _failures(used, item, "".join(traceback.format_exception_only(error)))
+        raise
+    if failures := _failures(used, item, None):
+        pytest.fail("".join(failures), pytrace=False)
+    return result
+
+
+def _failures(mesh: Mesh, item: pytest.Item, own: str | None) -> list[str]:
+    while True:
+        # A rank that is still in one of the test's collectives gets an error from this, and then comes here too.
+        try:
+            everyone = mesh._group.share(f"the end of {item.nodeid}", own)
+            return [f"on rank {rank}: {text}" for rank, text in enumerate(everyone) if text]
+        except CollectiveError as error:
+            if isinstance(error, RankGoneError):
+                raise
