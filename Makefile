@@ -2,13 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-gpu lint bench
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/compare_ranks.py $(ARGS)
+	@printf '\nspmd check passes a correct script:\n\n'
+	$(BIN)/spmd check examples/cg.py --ranks 1,2,3
+	@printf '\nand names the line in one that is not:\n\n'
+	$(BIN)/spmd check examples/planted_fault.py --ranks 1,2,3; test $$? = 1
 
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-gpu: $(VENV)/has-test $(VENV)/has-cuda
+	$(BIN)/python -m pytest -n 8 --device=cuda --examples=25 $(ARGS)
 
 # mypy does not follow the mapping of folders to packages, so it checks a built copy.
 lint: $(VENV)/has-lint

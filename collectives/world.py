@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import sys
+import time
 import traceback
 from contextlib import suppress
 from contextvars import ContextVar
@@ -21,6 +22,8 @@ simulated_world: ContextVar[Group | None] = ContextVar("simulated_world", defaul
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
 _RANK_PROCESS = "SPMD_RANK_PROCESS"
+# MPICH's launcher drops what it has not yet read when a rank aborts.
+_SECONDS_TO_FORWARD_OUTPUT = 0.25
 
 
 def _first_set(names: tuple[str, ...]) -> str | None:
@@ -94,6 +97,7 @@ def end_the_job(cause: str, status: int = 1) -> None:
         sys.stderr.flush()
         # One write, so that the ranks' lines do not mix and none is lost to the abort.
         os.write(2, f"spmd: rank {rank} of {_job_size()} failed:\n{cause}".encode(errors="replace"))
+        time.sleep(_SECONDS_TO_FORWARD_OUTPUT)
         from mpi4py import MPI
 
         if not MPI.Is_finalized():

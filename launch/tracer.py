@@ -127,11 +127,8 @@ class Tracer:
         if type(value) is ShardedArray:
             if not value._pending:
                 return self._summary(key, role, _Part(value._block, value.shape, value.local_slices))
-            self._waiting[id(value)] = (
-                weakref.ref(value, lambda _, known=id(value): self._waiting.pop(known, None)),
-                key,
-                role,
-            )  # type: ignore[misc]
+            identity = id(value)
+            self._waiting[identity] = weakref.ref(value, lambda _: self._waiting.pop(identity, None)), key, role
             return None
         if isinstance(value, _Part):
             return self._summary(key, role, value)

@@ -31,3 +31,5 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("nvrtc") and not item.config.getoption("--compile-for-gpu"):
         pytest.skip("needs --compile-for-gpu")
+    if item.get_closest_marker("gpu") and item.config.getoption("--device") != "cuda":
+        pytest.skip("needs --device=cuda")

@@ -85,7 +85,8 @@ def test_particles_in_any_order(tmp_path, noise, status):
         x, sharded_ids = (spmd.from_local(each, mesh, [spmd.Shard(0)]) for each in (position, ids))
         spmd.record("sharded", x * 2 - x.mean(0), ids=sharded_ids)
         whole = spmd.random.Generator(0).normal(size=(40, 3))
-        assert {status} or spmd.fingerprint(position, ids) == spmd.fingerprint(x, sharded_ids) == spmd.fingerprint(whole)
+        hashes = [spmd.fingerprint(position, ids), spmd.fingerprint(x, sharded_ids), spmd.fingerprint(whole)]
+        assert {status} or len(set(hashes)) == 1
         if mesh.rank == 0:
             spmd.record("on one rank", 1.5)
     """

@@ -18,7 +18,7 @@ SCALE = 3
 
 def arithmetic(a, b):
     c = a * b + 0.1 - SCALE * a / b
-    return np.where(c > a, c**2, -c), a // b + a % b, np.maximum(abs(a), b), (a < b) | (b == 0)
+    return np.where(c > a, c**2, -c), a // b + a % b, np.maximum(abs(a) + 1, b), (a < b) | (b == 0)
 
 
 def bit_twiddling(a, b):
@@ -39,7 +39,7 @@ def bit_twiddling(a, b):
 @given(data=st.data(), shape=shapes(), seed=seeds, kind=kinds)
 def test_a_kernel_gives_what_numpy_gives_for_arrays(function, dtypes, data, shape, seed, kind):
     a, b = values(seed, shape, dtypes[0], kind), values(seed + 1, shape[1:], dtypes[1], kind)
-    check_anywhere(data, spmd.kernel(function), function(a, b), a, b)
+    check_anywhere(data, spmd.kernel(function), function(*np.broadcast_arrays(a, b)), a, b)
 
 
 @spmd.kernel
