@@ -6,11 +6,19 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from statistics import geometric_mean
 
 from tabulate import tabulate
 
 #: The rank counts on which each suite runs on the CPU. A GPU has one rank.
-SUITES = {"sums": (1, 2)}
+SUITES = {
+    "sums": (1, 2),
+    "reductions": (1, 2),
+    "elements": (1,),
+    "programs": (2,),
+    "allreduce": (2, 3, 4),
+    "wide": (2,),
+}
 
 
 def duration(seconds):
@@ -27,6 +35,7 @@ def table_row(row):
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default all")
 parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+parser.add_argument("--ranks", type=int, nargs="+", help="instead of each suite's own")
 parser.add_argument("--seed", default="0", help="for the inputs")
 parser.add_argument("--only", default="", metavar="REGEX", help="time only the work that matches")
 options = parser.parse_args()
@@ -34,14 +43,23 @@ if unknown := set(options.suites) - set(SUITES):
     parser.error(f"there is no suite {min(unknown)}")
 
 environment = {"OMP_NUM_THREADS": "1", **os.environ, "BENCHMARK_SEED": options.seed, "BENCHMARK_ONLY": options.only}
+failed = False
 for suite in options.suites or SUITES:
     rows = []
-    for ranks in SUITES[suite] if options.device == "cpu" else [1]:
+    for ranks in options.ranks or (SUITES[suite] if options.device == "cpu" else [1] * (suite != "allreduce")):
         command = [sys.executable, "-m", "spmd.launch", "run", "-n", str(ranks), "--device", options.device]
-        script = Path(__file__).with_name(f"{suite}.py")
-        lines = subprocess.run(
-            [*command, script], env=environment, stdout=subprocess.PIPE, text=True, check=True
-        ).stdout
-        rows += [table_row(json.loads(line)) for line in lines.splitlines()]
+        job = subprocess.run(
+            [*command, Path(__file__).with_name(f"{suite}.py")], env=environment, stdout=subprocess.PIPE, text=True
+        )
+        rows += [json.loads(line) for line in job.stdout.splitlines() if line.startswith("{")]
+        failed |= job.returncode != 0
+    if suite == "wide":
+        rows.sort(key=lambda row: row["limit"] * row["theirs"] / row["spmd"])
     columns = ["Work", "Ranks", "spmd", "Peer", "Its time", "Ratio", "Target"]
-    print(tabulate(rows, columns, "github", disable_numparse=True), end="\n\n", flush=True)
+    print(tabulate(map(table_row, rows), columns, "github", disable_numparse=True), end="\n\n", flush=True)
+    for peer in sorted({row["peer"] for row in rows if row["is_typical"]}):
+        ratios = [row["spmd"] / row["theirs"] for row in rows if row["is_typical"] and row["peer"] == peer]
+        print(
+            f"Geometric mean against {peer}, {len(ratios)} ordinary inputs of 1e5 elements and up: {geometric_mean(ratios):.2f}\n"
+        )
+sys.exit(failed)

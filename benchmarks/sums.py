@@ -1,13 +1,31 @@
 """Exact sums, small operations and uniform draws."""
 
+import ctypes
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
 import numpy as np
-from timing import MESH, ON_GPU, SEED, allreduce, compare, from_block, ordinary, settled, xp
+from timing import (
+    BY_HAND,
+    MESH,
+    ON_GPU,
+    SEED,
+    allreduce,
+    compare,
+    from_block,
+    on_gpu_too,
+    ordinary,
+    settled,
+    wanted,
+    xp,
+)
 
 import spmd
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 SIZE, SIZE_NAME = (2**28, "2^28") if ON_GPU else (30_000_000, "3e7")
-BY_HAND = "CuPy" if ON_GPU else "by hand"
 
 
 def by_xsum(block):
@@ -23,6 +41,9 @@ def whole_sum(dtype, limit):
     x = ordinary(SIZE, dtype)
     block, work = x.local, f"sum of {SIZE_NAME} {dtype}"
     compare(work, lambda: settled(x.sum()), {BY_HAND: lambda: allreduce(block.sum(keepdims=True))}, limit)
+    if ON_GPU and shutil.which("nvcc") and wanted(f"{work} against CUB"):
+        compare(f"{work} against CUB", lambda: settled(x.sum()), {"CUB gpu_to_gpu": by_cub(block)}, 1)
+    compare(f"fingerprint of {SIZE_NAME} {dtype}", lambda: spmd.fingerprint(x), {"max, one pass": block.max}, 2)
     if not ON_GPU:
         comm = spmd.Communicator()
         compare(
@@ -47,40 +68,55 @@ def axis_sums(shape, dtype):
     x = ordinary(shape, dtype)
     block, work = x.local, f"sum of {shape[0]} x {shape[1]} {dtype}"
     limit = 1.3 if ON_GPU else 1.5
-    compare(f"{work}, axis 0", lambda: settled(x.sum(0)), {BY_HAND: lambda: allreduce(block.sum(0))}, limit)
-    compare(f"{work}, axis 1", lambda: settled(x.sum(1)), {BY_HAND: lambda: block.sum(1)}, limit)
+    compare(
+        f"{work}, axis 0",
+        lambda: settled(x.sum(0)),
+        {BY_HAND: lambda: allreduce(block.sum(0))} | on_gpu_too(lambda t: t.sum(0), block),
+        limit,
+    )
+    compare(
+        f"{work}, axis 1",
+        lambda: settled(x.sum(1)),
+        {BY_HAND: lambda: block.sum(1)} | on_gpu_too(lambda t: t.sum(1), block),
+        limit,
+    )
 
 
 def small_operations():
     x, y = ordinary((32, 32)), ordinary((32, 32), stream=1)
     a, b = x.local, y.local
     by_hand = {BY_HAND: lambda: float(allreduce(a.sum(keepdims=True))[0, 0])}
-    compare("float(x.sum()) of 32 x 32", lambda: float(x.sum()), by_hand, 2.5)
-    compare("x + y of 32 x 32", lambda: x + y, {xp.__name__: lambda: a + b}, 1, extra=4e-6)
+    compare("float(x.sum()) of 32 x 32", lambda: float(x.sum()), by_hand, 1.5 if ON_GPU else 2.5)
+    compare("x + y of 32 x 32", lambda: x + y, {xp.__name__: lambda: a + b}, *((1.5,) if ON_GPU else (1, 4e-6)))
 
 
-def uniform():
-    rng = spmd.random.Generator(SEED)
-    if ON_GPU:
-        import torch
+def by_cub(block):
+    """CUB's reduction with the same bits on any GPU, compiled from the headers that ship with CuPy."""
+    source = """#include <cub/device/device_reduce.cuh>
+        #include <cuda/__execution/determinism.h>
+        #include <cuda/__execution/require.h>
+        #include <cuda/memory_resource>
+        template <class T> int sum(T* values, T* out, int count) {
+            auto policy = cuda::execution::require(cuda::execution::determinism::gpu_to_gpu);
+            return cub::DeviceReduce::Sum(values, out, count, policy);
+        }
+        extern "C" int sum4(float* values, float* out, int count) { return sum(values, out, count); }
+        extern "C" int sum8(double* values, double* out, int count) { return sum(values, out, count); }"""
+    headers = Path(xp.__file__).parent / "_core" / "include" / "cupy" / "_cccl"
+    library = Path(tempfile.mkdtemp(), "cub.so")
+    includes = [f"-I{headers / name}" for name in ("cub", "thrust", "libcudacxx")]
+    options = ["-O3", "-std=c++17", "-arch=native", "-shared", "-Xcompiler=-fPIC", *includes, "-o", library]
+    library.with_suffix(".cu").write_text(source)
+    subprocess.run(["nvcc", *options, library.with_suffix(".cu")], check=True)
+    function, out = getattr(ctypes.CDLL(library), f"sum{block.itemsize}"), xp.empty(1, block.dtype)
+    return lambda: function(ctypes.c_void_p(block.data.ptr), ctypes.c_void_p(out.data.ptr), block.size)
 
-        peer, limit = {"torch.rand": lambda: torch.rand(SIZE, device="cuda")}, 1 / 1.4
-    else:
-        theirs = np.random.default_rng(SEED)
-        peer, limit = {"NumPy's default": lambda: theirs.random(SIZE // MESH.size, FLOAT32)}, 1 / 4
-    compare(f"uniform of {SIZE_NAME} float32", lambda: rng.random(SIZE, FLOAT32, mesh=MESH), peer, limit)
-    if not ON_GPU:
-        peer = {"NumPy's default": lambda: theirs.random(1_000_000 // MESH.size, FLOAT32)}
-        compare("uniform of 1e6 float32", lambda: rng.random(1_000_000, FLOAT32, mesh=MESH), peer, limit)
 
-
-whole_sum(FLOAT64, 1.1 if ON_GPU else 1.15)
-whole_sum(FLOAT32, 1.2 if ON_GPU else 1.25)
+whole_sum(FLOAT64, 1.05 if ON_GPU else 1.15)
+whole_sum(FLOAT32, 1.05 if ON_GPU else 1.25)
 wide_sum()
 if ON_GPU or MESH.size > 1:
     for shape in [(2**14, 2**14), (2**24, 16), (16, 2**24)] if ON_GPU else [(4096, 4096)]:
         axis_sums(shape, FLOAT64)
         axis_sums(shape, FLOAT32)
     small_operations()
-if MESH.size == 1:
-    uniform()

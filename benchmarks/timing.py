@@ -1,9 +1,12 @@
 """Times spmd and a peer in turns, on all ranks of a job, and prints one JSON line for each pair."""
 
+import functools
+import importlib.util
 import json
 import os
 import re
 import statistics
+import tempfile
 import time
 
 import numpy as np
@@ -20,8 +23,10 @@ if ON_GPU:
 else:
     xp = np
 
+BY_HAND = "CuPy" if ON_GPU else "by hand"
+
 _SAMPLE_SECONDS = 0.004
-_CASE_SECONDS = 0.8
+_CASE_SECONDS = float(os.environ.get("BENCHMARK_SECONDS", 0.5))
 
 
 def _seconds(function, calls):
@@ -40,7 +45,7 @@ def wanted(work):
     return re.search(os.environ.get("BENCHMARK_ONLY", ""), work)
 
 
-def compare(work, ours, peers, limit, extra=0.0):
+def compare(work, ours, peers, limit, extra=0.0, is_typical=False):
     """The target is `limit` times the median time of the fastest of `peers`, plus `extra` seconds."""
     if not wanted(work):
         return
@@ -53,7 +58,7 @@ def compare(work, ours, peers, limit, extra=0.0):
     medians = {name: statistics.median(sample[name] for sample in samples) for name in functions}
     peer = min(peers, key=medians.get)
     row = {"work": work, "ranks": MESH.size, "spmd": medians["spmd"], "peer": peer, "theirs": medians[peer]}
-    spmd.print(json.dumps({**row, "limit": limit, "extra": extra}))
+    spmd.print(json.dumps({**row, "limit": limit, "extra": extra, "is_typical": bool(is_typical)}))
 
 
 def ordinary(shape, dtype=np.float64, stream=0):
@@ -79,3 +84,33 @@ def allreduce(local, op=MPI.SUM):
 
 def settled(x):
     return spmd.resolve(x)[0].local
+
+
+def optional(name):
+    """A peer's module, or None if it is not installed."""
+    return importlib.import_module(name) if importlib.util.find_spec(name.partition(".")[0]) else None
+
+
+def on_gpu_too(function, block):
+    """torch as a further peer."""
+    if not (ON_GPU and function):
+        return {}
+    tensor = optional("torch").from_dlpack(block)
+    return {"torch": lambda: function(tensor)}
+
+
+@functools.cache
+def as_dtensor():
+    """A function that makes a DTensor of blocks of rows, or None."""
+    if ON_GPU or not (tensor := optional("torch.distributed.tensor")):
+        return None
+    import torch
+
+    store = WORLD.bcast(tempfile.mkdtemp() if WORLD.rank == 0 else None)
+    torch.distributed.init_process_group("gloo", f"file://{store}/store", rank=WORLD.rank, world_size=WORLD.size)
+    mesh = tensor.init_device_mesh("cpu", (WORLD.size,))
+    return lambda x: tensor.distribute_tensor(torch.from_numpy(x.gather()), mesh, [tensor.Shard(0)])
+
+
+def as_heat(x):
+    return optional("heat").array(x.gather(), split=0)

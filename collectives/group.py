@@ -89,6 +89,10 @@ class Group:
         self._vouched = 0
         self._last_vouched: tuple[str, tuple[int, ...]] | None = None
 
+    def start_afresh(self) -> None:
+        """A collective, for ranks that have made different numbers of pending results."""
+        self.next_serial = count(max(self.share("a fresh start", self.next_serial()))).__next__
+
     def vouch_for(self, meaning: str, *numbers: int) -> None:
         """The next collective's header also checks, at no cost, that all ranks have had these numbers."""
         self._vouched = hash((self._vouched, *numbers)) & (1 << 62) - 1

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .intrinsics import Number, copysign, floor, fmod
+from .formulas import conversion
+from .intrinsics import Number, copysign, floor, fmod, imag_part, real_part
 
 
 def _float_functions(kind: type) -> dict[str, Callable[..., Any]]:
@@ -37,6 +38,10 @@ def _integer_functions(kind: type) -> dict[str, Callable[..., Any]]:
     is_signed, bits = np.dtype(kind).kind == "i", np.uint64(8 * np.dtype(kind).itemsize)
     wide = np.int64 if is_signed else np.uint64
     zero, one, last_bit = wide(0), wide(1), wide(63)
+    truncated = conversion(np.dtype(np.float64), np.dtype(kind))
+
+    def magnitude(a: Number) -> Number:
+        return np.uint64(zero) - np.uint64(wide(a)) if wide(a) < zero else np.uint64(wide(a))
 
     def quotient_and_remainder(a: Number, b: Number) -> tuple[Number, Number]:
         if wide(b) == zero:
@@ -61,14 +66,64 @@ def _integer_functions(kind: type) -> dict[str, Callable[..., Any]]:
             square, rest = square * square, rest >> one
         return kind(result)
 
-    return {"divmod": quotient_and_remainder, "left_shift": left_shift, "right_shift": right_shift, "power": power}
+    def truncated_remainder(a: Number, b: Number) -> Number:
+        rest = np.uint64(zero) if wide(b) == zero else magnitude(a) % magnitude(b)
+        return kind(np.uint64(zero) - rest if wide(a) < zero else rest)
+
+    def gcd(a: Number, b: Number) -> Number:
+        larger, smaller = magnitude(a), magnitude(b)
+        while smaller != np.uint64(zero):
+            larger, smaller = smaller, larger % smaller
+        return larger
+
+    def lcm(a: Number, b: Number) -> Number:
+        return kind(magnitude(a) // max(gcd(a, b), np.uint64(one)) * magnitude(b))
+
+    def reciprocal(a: Number) -> Number:
+        return truncated(1.0 / np.float64(a))
+
+    return {
+        "fmod": truncated_remainder,
+        "lcm": lcm,
+        "reciprocal": reciprocal,
+        "divmod": quotient_and_remainder,
+        "left_shift": left_shift,
+        "right_shift": right_shift,
+        "power": power,
+    }
+
+
+def _complex_less(a: Number, b: Number) -> bool:
+    """By the real parts, then the imaginary ones. Any NaN gives False."""
+    p, q, r, s = real_part(a), imag_part(a), real_part(b), imag_part(b)
+    return ((p < r) & (q == q) & (s == s)) | ((p == r) & (q < s))
+
+
+def _complex_less_equal(a: Number, b: Number) -> bool:
+    return _complex_less(a, b) | ((real_part(a) == real_part(b)) & (imag_part(a) == imag_part(b)))
+
+
+def _complex_greater(a: Number, b: Number) -> bool:
+    return _complex_less(b, a)
+
+
+def _complex_greater_equal(a: Number, b: Number) -> bool:
+    return _complex_less_equal(b, a)
+
+
+_COMPLEX = {
+    "less": _complex_less,
+    "less_equal": _complex_less_equal,
+    "greater": _complex_greater,
+    "greater_equal": _complex_greater_equal,
+}
 
 
 @cache
 def numpy_arithmetic(dtype: np.dtype) -> dict[str, Callable[..., Any]]:
     """By the name of the ufunc."""
     if dtype.kind not in "iuf":
-        return {}
+        return _COMPLEX if dtype.kind == "c" else {}
     functions = _float_functions(dtype.type) if dtype.kind == "f" else _integer_functions(dtype.type)
     quotient_and_remainder = functions["divmod"]
 

@@ -160,6 +160,11 @@ def _through_float32(function: BlockFunction, *operands: Any, out: Any = None) -
     return _delivered([each.astype(half) for each in (computed if type(computed) is tuple else [computed])], out)
 
 
+def _with_short_exponent(ldexp: BlockFunction, x: Any, exponent: Any, out: Any = None) -> Any:
+    """CuPy would drop an exponent's high bits."""
+    return ldexp(x, module_of(exponent).clip(exponent, -(1 << 20), 1 << 20), out=out)
+
+
 @cache
 def block_function(ufunc: np.ufunc, loop: tuple[np.dtype, ...], device: str, default_loop: bool) -> BlockFunction:
     """Runs the loop of `ufunc` with these dtypes. `default_loop` says that NumPy would pick it unasked."""
@@ -174,6 +179,10 @@ def block_function(ufunc: np.ufunc, loop: tuple[np.dtype, ...], device: str, def
         return ufunc if default_loop else partial(ufunc, signature=loop, casting="unsafe")
     if not isinstance(getattr(xp, name, None), xp.ufunc):
         raise TypeError(f"{name} is not supported on a GPU, since CuPy has no such ufunc")
+    if name.startswith("logical_") and loop[0].kind == "c":
+        return partial(_run_cupy, getattr(xp, name), (np.dtype(bool),) * len(loop))
+    if name == "ldexp" and loop[1].itemsize == 8:
+        return partial(_with_short_exponent, block_function(ufunc, (loop[0], np.dtype("i"), loop[2]), device, False))
     if loop[0].char not in "fF":
         return partial(_run_cupy, getattr(xp, name), loop)
     # CuPy's own kernels flush float32 subnormals, so its code for the element is compiled again.

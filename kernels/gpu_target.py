@@ -158,7 +158,10 @@ _INTRINSICS = {
     "scratch": _memory(_cuda_types.SharedMem),
     "private": _memory(_PrivateMemory),
     "load_vector": _Builtin(_load_vector),
-    "accumulate": _expression("(void)atomicAdd((unsigned long long*){}, (unsigned long long){})", _VOID),
+    "accumulate": _expression(
+        "__isLocal({0}) ? (void)(*{0} += {1}) : (void)atomicAdd((unsigned long long*){0}, (unsigned long long){1})",
+        _VOID,
+    ),
     "fetch_add": _expression("atomicAdd({}, {})", _cuda_types.Scalar(np.float64)),
     "raise_to": _expression("(void)atomicMax({}, (long long){})", _VOID),
     "store_vector": _Builtin(_store_vector),
@@ -193,10 +196,12 @@ def _ufunc_routine(name: str) -> _Builtin:
         typedefs = "".join(f"typedef {declaration}_type; " for declaration in declared)
         env.generated.add_code("#include <cupy/math_constants.h>\n" + ufunc._preamble)
         env.generated.add_code(
-            f"__device__ {outputs[int(output)]} routine({', '.join(declared[: ufunc.nin])}) {{\n"
+            f"__device__ {outputs[int(output)]} routine{output}({', '.join(declared[: ufunc.nin])}) {{\n"
             f"{typedefs}{'; '.join(declared[ufunc.nin :])};\n{op.routine};\nreturn out{output};\n}}"
         )
-        return Data(f"routine({', '.join(value.code for value in arguments[: ufunc.nin])})", outputs[int(output)])
+        return Data(
+            f"routine{output}({', '.join(value.code for value in arguments[: ufunc.nin])})", outputs[int(output)]
+        )
 
     return _Builtin(emit)
 
@@ -213,7 +218,7 @@ def _device_function(function: Callable[..., Any]) -> _Builtin:
         values = [Data.init(argument, env) for argument in arguments]
         ctypes = tuple(_hashable(value.ctype) for value in values)
         name, result = _compile._transpile_func_obj(
-            linked, ["__device__", "__forceinline__"], env.mode, ctypes, None, env.generated
+            linked, ["__device__", "__forceinline__"], "numpy", ctypes, None, env.generated
         )
         return Data(f"{name}({', '.join(value.code for value in values)})", result)
 

@@ -112,6 +112,7 @@ def _failures(mesh: Mesh, item: pytest.Item, own: str | None) -> list[str]:
         # A rank that is still in one of the test's collectives gets an error from this, and then comes here too.
         try:
             everyone = mesh._group.share(f"the end of {item.nodeid}", own)
+            mesh._group.start_afresh()
             return [f"on rank {rank}: {text}" for rank, text in enumerate(everyone) if text]
         except CollectiveError as error:
             if isinstance(error, RankGoneError):

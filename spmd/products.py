@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from .array import ShardedArray
 from .kernels import terms
 from .kernels.devices import Array, as_complex, as_real, checked_dtype, module_of
-from .kernels.elementwise import contiguous
+from .kernels.elementwise import block_function, contiguous
 from .kernels.matmul import exact_matmul
 from .kernels.operands import Axes
 from .movement import layout_of
@@ -91,7 +91,13 @@ def matmul_blocks(a: ShardedArray, b: ShardedArray, dtype: np.dtype) -> tuple[Ar
     depth = inputs[0].largest_block[-1]
     if dtype.kind == "c":
         left, right, depth = contiguous(left, dtype), as_real(contiguous(right, dtype)), 2 * depth
-        rows = xp.stack([xp.conj(as_complex(right)), as_complex(xp.ascontiguousarray(right[..., ::-1]))], -2)
+        rows = xp.stack(
+            [
+                block_function(np.conjugate, (dtype, dtype), mesh.device, True)(as_complex(right)),
+                as_complex(xp.ascontiguousarray(right[..., ::-1])),
+            ],
+            -2,
+        )
         left = as_real(left).reshape(*left.shape[:-1], 2 * left.shape[-1])
         right = as_real(rows).reshape(*right.shape[:-3], 2 * right.shape[-3], left.shape[-1])
     elif dtype.kind == "f":

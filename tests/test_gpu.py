@@ -32,19 +32,24 @@ def on_both(function, *arrays):
         try:
             assert_same_bits(on_gpu.gather(), on_cpu.gather())
         except AssertionError as error:
-            error.add_note(f"from {[str(array.dtype) for array in arrays]} to {on_cpu.dtype}")
+            error.add_note(f"for the {on_cpu.dtype} result")
             raise
 
 
 @pytest.mark.parametrize("ufunc", UFUNCS, ids=lambda ufunc: ufunc.__name__)
 def test_ufuncs_that_declare_it_give_the_cpus_bits(ufunc):
+    failures = []
     for loop in ufunc.types:
         codes = loop.partition("->")[0]
         if set(codes) <= set("?bIlLefdFD") and is_same_on_any_device(ufunc, np.dtype(codes[0])):
             arrays = [hostile(np.dtype(code), seed) for seed, code in enumerate(codes)]
             if ufunc is np.power and codes[0] in "bl":
                 arrays[1] &= 127
-            on_both(ufunc, *arrays)
+            try:
+                on_both(ufunc, *arrays)
+            except AssertionError as error:
+                failures.append(f"{loop}: {error}")
+    assert not failures, "".join(failures)
 
 
 @pytest.mark.parametrize("source", "?blLefdFD")

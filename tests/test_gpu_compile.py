@@ -84,9 +84,13 @@ def elementwise_kernels():
             dtype = np.dtype(code)
             result = np.finfo(dtype).dtype if name == "absolute" else dtype
             yield map_kernel(formula, (result,), (dtype,) * getattr(np, name).nin, SHORTCUTS.get(formula))
-    for dtype in map(np.dtype, "bLd"):
+    for dtype in map(np.dtype, "bLdF"):
         for name, function in numpy_arithmetic(dtype).items():
-            yield map_kernel(function, (dtype,) * getattr(np, name).nout, (dtype, dtype.type)[: getattr(np, name).nin])
+            yield map_kernel(
+                function,
+                (BOOL if dtype == C8 else dtype,) * getattr(np, name).nout,
+                (dtype, dtype.type)[: getattr(np, name).nin],
+            )
     for source, target in [(F4, F8), (F8, F4), (F4, BOOL), (F4, I8), (F8, np.dtype("u8"))]:
         yield map_kernel(conversion(source, target), (target,), (source,))
     yield from (
@@ -136,8 +140,9 @@ def ufunc_kernels():
         for loop in ufunc.types:
             if loop[0] in "fF" and ufunc.__name__ not in FORMULAS[loop[0]]:
                 dtypes = tuple(map(np.dtype, loop.replace("->", "")))
-                function = elementwise.block_function(ufunc, dtypes, "cuda", True).args[0]
-                yield map_kernel(function, dtypes[ufunc.nin :], dtypes[: ufunc.nin])
+                function = elementwise.block_function(ufunc, dtypes, "cuda", True)
+                if function.func is elementwise._run_kernel:
+                    yield map_kernel(function.args[0], dtypes[ufunc.nin :], dtypes[: ufunc.nin])
 
 
 def other_kernels():
