@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-gpu lint bench
+.PHONY: demo test test-gpu test-wheel lint bench
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/compare_ranks.py $(ARGS)
@@ -16,6 +16,14 @@ test: $(VENV)/has-test
 
 test-gpu: $(VENV)/has-test $(VENV)/has-cuda
 	$(BIN)/python -m pytest -n 8 --device=cuda --examples=25 $(ARGS)
+
+# The demo from a built wheel, in a clean environment outside the checkout.
+test-wheel: $(BIN)/python
+	set -e; outside=$$(mktemp -d); trap 'rm -rf "$$outside"' EXIT; rm -rf build; \
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir "$$outside" .; \
+	cp -r examples "$$outside"; cd "$$outside"; $(abspath $(BIN))/python -m venv env; \
+	env/bin/python -m pip install --quiet "$$(ls spmd-*.whl)[mpich,demo]"; \
+	env/bin/python examples/compare_ranks.py
 
 # mypy does not follow the mapping of folders to packages, so it checks a built copy.
 lint: $(VENV)/has-lint

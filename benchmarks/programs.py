@@ -1,10 +1,11 @@
 """The heat and CG examples, moves between layouts, and files."""
 
 import os
-import sys
+import runpy
 import tempfile
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 from mpi4py import MPI
@@ -26,9 +27,11 @@ from timing import (
 
 import spmd
 
-sys.path.append(str(Path(__file__).parent.parent / "examples"))
-import cg
-import heat
+# Not imported, since the peer Heat has the same name as one of them.
+cg, heat = (
+    SimpleNamespace(**runpy.run_path(Path(__file__).parent.parent / "examples" / f"{name}.py"))
+    for name in ("cg", "heat")
+)
 
 
 def exchange_rows(padded, wraps):

@@ -60,6 +60,7 @@ for suite in options.suites or SUITES:
     for peer in sorted({row["peer"] for row in rows if row["is_typical"]}):
         ratios = [row["spmd"] / row["theirs"] for row in rows if row["is_typical"] and row["peer"] == peer]
         print(
-            f"Geometric mean against {peer}, {len(ratios)} ordinary inputs of 1e5 elements and up: {geometric_mean(ratios):.2f}\n"
+            f"Against {peer}, on {len(ratios)} ordinary inputs of 1e5 elements and up:",
+            f"geometric mean {geometric_mean(ratios):.2f}\n",
         )
 sys.exit(failed)

@@ -225,7 +225,8 @@ for number, (name, dtypes, function, by_hand, by_peer) in enumerate(OPERATIONS *
     )
     style = rng.choice(["ordinary", "sparse", "lognormal", "full-range"], p=[0.7, 0.1, 0.1, 0.1])
     axis = [None, 0, len(shape) - 1][rng.integers(3)]
-    work = f"{name}{f', axis {axis}' * (axis is not None)}: {' x '.join(map(str, shape))} {dtype}{', strided' * is_strided}, {style}"
+    work = f"{name}{f', axis {axis}' * (axis is not None)}: {' x '.join(map(str, shape))} {dtype}"
+    work += f"{', strided' * is_strided}, {style}"
     if wanted(work):
         x, y = (drawn_array(shape, dtype, style, is_strided, stream) for stream in (0, 1))
 
