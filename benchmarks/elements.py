@@ -34,12 +34,12 @@ def share_of_a_draw():
     """One of eight ranks that each hold 64 columns."""
     from spmd.kernels import draws, samplers
 
-    kernel, key = draws.draw_kernel(samplers.continuous("uniform", F32, False)), rng.key(0)
+    sampler, key = samplers.continuous("uniform", F32, False), rng.key(0)
     block, rows = xp.empty((2**16, 64), F32), slice(0, 2**16)
 
     def share(width):
         return lambda: draws.fill(
-            kernel, block, block, (2**16, width), (rows, slice(width - 64, width)), key, *[np.float32(0)] * 2
+            sampler, block, block, (2**16, width), (rows, slice(width - 64, width)), key, *[np.float32(0)] * 2
         )
 
     compare("uniform float32 in rows of 64 out of 512", share(512), {"contiguous": share(64)}, 1.3)

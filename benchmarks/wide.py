@@ -116,7 +116,13 @@ OPERATIONS = [
         None,
     ),
     ("vecdot", FLOATS, lambda x, y, axis: np.vecdot(x, y), lambda a, b, axis: xp.einsum("...i,...i", a, b), None),
-    ("average", FLOATS, lambda x, y, axis: np.average(x, weights=y), lambda a, b, axis: xp.average(a, weights=b), None),
+    (
+        "average",
+        FLOATS,
+        lambda x, y, axis: np.average(x, weights=y * y + 1),
+        lambda a, b, axis: xp.average(a, weights=b * b + 1),
+        None,
+    ),
     ("cumsum", REALS, lambda x, y, axis: x.cumsum(axis), scan_by_hand, None),
     ("roll", ALL, lambda x, y, axis: np.roll(x, 1, 0), roll_by_hand, None),
     (

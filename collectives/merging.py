@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import pairwise
 from math import prod
 from typing import NamedTuple
@@ -44,6 +45,14 @@ def split_evenly(length: int, pieces: int) -> list[slice]:
 
 def merge(group: Group, call: str, shares: Sequence[Share], serial: int = 0) -> list[Array]:
     """A collective: each share's finished values. Small ones all travel with the header."""
+    reducer, tally, ranks, full_bytes = shares[0]
+    if (
+        len(shares) == 1
+        and full_bytes <= PAYLOAD_BYTES
+        and len(ranks) == group.size
+        and type(tally.words) is np.ndarray
+    ):
+        return [reducer.finish(Tally(group.agree(call, [(tally.words, reducer.merge)], serial)[0], tally.window))]
     # Small tallies on a part of the mesh share a second round.
     rounds: dict[Sequence[int] | None, list[int]] = {None: []}
     room = PAYLOAD_BYTES
@@ -130,6 +139,10 @@ def reduce_pieces(
 def combiner(group: Group, call: str, ranks: Sequence[int], gpu: bool) -> Combine:
     """A collective. Each set of `ranks` may then call the result as often as it needs."""
     group.open(call, gpu)
+    return combine_agreed(group, call, ranks)
+
+
+def combine_agreed(group: Group, call: str, ranks: Sequence[int]) -> Combine:
     if len(ranks) == 1:
         return alone
 
@@ -158,6 +171,7 @@ def sum_of_earlier(group: Group, words: Array, ranks: Sequence[int]) -> Array:
     return earlier
 
 
+@lru_cache(maxsize=256)
 def piece_reducer(op: str, dtype: np.dtype) -> Reducer:
     """Reduces stacked pieces elementwise. Raises if there is no such reduction."""
     return reducer_for(op, dtype, np.dtype(bool) if op in ("any", "all") else dtype, (0,))

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -100,7 +100,8 @@ class MpiTransport(Transport):
             if (receiver := self._receivers.get(peer)) is None:
                 receiver = self._receivers[peer] = self.comm.Recv_init(self._inbox, peer, _NOTE_TAG)
             receiver.Start()
-            _wait(receiver.Test, self.rank, (peer,))
+            if not receiver.Test():
+                _wait(receiver.Test, self.rank, (peer,))
             if self._inbox.startswith(GOODBYE):
                 self._ended.add(peer)
         if sending is not None and not sending.Test():
@@ -111,10 +112,13 @@ class MpiTransport(Transport):
         requests = []
         for start, messages in ((self.comm.Irecv, receives), (self.comm.Isend, sends)):
             for peer, array in messages:
+                if array.nbytes <= _LONGEST_MESSAGE:
+                    requests.append(start([array, MPI.BYTE], peer, _DATA_TAG))
+                    continue
                 data = array.reshape(-1).view(np.uint8)
                 for offset in range(0, len(data), _LONGEST_MESSAGE):
                     requests.append(start(data[offset : offset + _LONGEST_MESSAGE], peer, _DATA_TAG))
-        _wait(lambda: MPI.Request.Testall(requests), self.rank, [peer for peer, _ in receives or sends])
+        _wait(partial(MPI.Request.Testall, requests), self.rank, [peer for peer, _ in receives or sends])
 
     def exchange_from_gpu(self, sends: Messages, receives: Messages) -> None:
         if os.environ.get("SPMD_CUDA_AWARE_MPI") != "1":

@@ -13,13 +13,12 @@ from functools import cache
 from types import TracebackType
 from typing import Any
 
+from ..kernels.threads import JOB_SIZE_VARIABLES
 from .errors import CollectiveError
 from .group import Group
 
 simulated_world: ContextVar[Group | None] = ContextVar("simulated_world", default=None)
 
-# What Open MPI, MPICH and Slurm's `srun` tell each process.
-_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
 _RANK_PROCESS = "SPMD_RANK_PROCESS"
 # MPICH's launcher drops what it has not yet read when a rank aborts.
@@ -31,7 +30,7 @@ def _first_set(names: tuple[str, ...]) -> str | None:
 
 
 def _launched_size() -> int:
-    name = _first_set(_SIZE_VARIABLES)
+    name = _first_set(JOB_SIZE_VARIABLES)
     return int(os.environ[name]) if name else 1
 
 
@@ -66,7 +65,7 @@ def _world() -> Group:
 
     if launched > 1 and MPI.COMM_WORLD.size == 1:
         raise CollectiveError(
-            f"the launcher started {launched} processes ({_first_set(_SIZE_VARIABLES)}={launched}), but each is "
+            f"the launcher started {launched} processes ({_first_set(JOB_SIZE_VARIABLES)}={launched}), but each is "
             f"rank 0 of 1 to {MPI.get_vendor()[0]}, the MPI library that mpi4py loaded. The launcher belongs to "
             "another MPI: start the script with `spmd run`, or with this library's own mpiexec"
         )

@@ -22,8 +22,10 @@ _MAX_BLOCKS = 1 << 16
 class Kernel:
     """A function with fixed parameter types. Arrays are passed as the address of their first element."""
 
-    def __init__(self, function: Callable[..., Any], *parameters: Parameter) -> None:
+    def __init__(self, function: Callable[..., Any], *parameters: Parameter, interleaved: bool = False) -> None:
         self.function, self.parameters = function, parameters
+        #: Whether a CPU works on four vectors at once. That hides a long chain's latency, but needs long loops.
+        self.interleaved = interleaved
 
     @cached_property
     def cpu(self) -> Callable[..., Any]:
@@ -46,7 +48,7 @@ class Kernel:
             self.gpu(min(ceil_div(teams, BLOCK // WARP), _MAX_BLOCKS), first, *others)
 
     def __repr__(self) -> str:
-        return f"{describe(self.function)}{self.parameters}"
+        return f"{describe(self.function)}{self.parameters}{self.interleaved}"
 
 
 def ceil_div(numerator: int, denominator: int) -> int:

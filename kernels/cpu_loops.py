@@ -21,6 +21,8 @@ _PITCH = CPU_LANES + 8
 _STEPS = 8
 _STAGED = _STEPS * _PITCH
 
+_SHORT_DEPTH, _MANY_OUTPUTS = 8, 4096
+
 _EXPONENT_SLOTS = 4096
 _ALWAYS_FULL = -(1 << 63)
 _LONGEST_SKIP = 64
@@ -124,6 +126,41 @@ def fold_kernel(fold: Fold, finish: Finish) -> Kernel:
         return undecided
 
     return Kernel(fold_all, finish.dtype, fold.operands[0], fold.operands[-1], Tiling, int, _INT64)
+
+
+@cache
+def short_fold_kernel(fold: Fold, finish: Finish, depth: int, is_packed: bool) -> Kernel:
+    """With so few steps a state stays in registers. Rows lie end to end if it `is_packed`, or else side by side."""
+    start, step, write = fold.start, fold.step, finish.write
+    lane_stride = depth if is_packed else 1
+
+    def fold_all(out: Pointer, a: Pointer, b: Pointer, tiling: Tiling, divisor: int, divisors: Pointer) -> bool:
+        wide_vectors()
+        a_gap, b_gap = (1, 1) if is_packed else (tiling.a_depth, tiling.b_depth)
+        undecided = False
+        for outer in range(tiling.outer):
+            a_rows, b_rows = a + outer * tiling.a_outer, b + outer * tiling.b_outer
+            for lane in range(tiling.inner):
+                state = start()
+                for row in range(depth):
+                    state = step(
+                        state, a_rows[lane * lane_stride + row * a_gap], b_rows[lane * lane_stride + row * b_gap], row
+                    )
+                undecided |= write(state, out, outer * tiling.inner + lane, divisor, divisors)
+        return undecided
+
+    return Kernel(fold_all, finish.dtype, fold.operands[0], fold.operands[-1], Tiling, int, _INT64)
+
+
+def kernel_for(fold: Fold, finish: Finish, loops: Tiling) -> Kernel:
+    is_packed = loops.a_depth == loops.b_depth == 1 and loops.a_inner == loops.b_inner == loops.depth
+    if (
+        loops.depth <= _SHORT_DEPTH
+        and loops.inner >= _MANY_OUTPUTS
+        and (is_packed or loops.a_inner == loops.b_inner == 1)
+    ):
+        return short_fold_kernel(fold, finish, loops.depth, is_packed)
+    return fold_kernel(fold, finish)
 
 
 def _empty_slot(sink: Sink, table: Pointer, slot: int) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.core.caching import FunctionCache
@@ -47,15 +47,25 @@ def _unbox_pointer(pointer: _Pointer, array: Any, unboxer: Any) -> NativeValue:
     return NativeValue(unboxer.builder.load(field))
 
 
-# Numba's own pointers do not convert between a bool and the byte that stores it.
+# Numba's own pointers do not convert a bool to its byte, and move a complex number as a record, which LLVM
+# does not vectorise.
 @lower_builtin(operator.getitem, _Pointer, types.Integer)
 def _load(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    return context.unpack_value(builder, signature.args[0].dtype, builder.gep(values[0], [values[1]]))
+    dtype, address = signature.args[0].dtype, builder.gep(values[0], [values[1]])
+    if not isinstance(dtype, types.Complex):
+        return context.unpack_value(builder, dtype, address)
+    return cgutils.pack_struct(
+        builder, [builder.load(cgutils.gep_inbounds(builder, address, 0, part)) for part in (0, 1)]
+    )
 
 
 @lower_builtin(operator.setitem, _Pointer, types.Integer, types.Any)
 def _store(context: Any, builder: Any, signature: Any, values: Any) -> None:
-    context.pack_value(builder, signature.args[0].dtype, values[2], builder.gep(values[0], [values[1]]))
+    dtype, address = signature.args[0].dtype, builder.gep(values[0], [values[1]])
+    if not isinstance(dtype, types.Complex):
+        return context.pack_value(builder, dtype, values[2], address)
+    for part in (0, 1):
+        builder.store(builder.extract_value(values[2], part), cgutils.gep_inbounds(builder, address, 0, part))
 
 
 @intrinsic
@@ -140,6 +150,17 @@ def _store_vector(typer: Any, pointer: Any, items: Any) -> Any:
 
 
 @intrinsic
+def _prefetch(typer: Any, pointer: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        word = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.bitcast(values[0], cgutils.voidptr_t), word(1), word(3), word(1)])
+
+    return types.void(pointer), generate
+
+
+@intrinsic
 def _wide_vectors(typer: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         # llvmlite's own `add` admits only attributes without a value.
@@ -190,6 +211,7 @@ _INTRINSICS = {
     "raise_to": _inlined(_raise_to),
     "store_vector": _store_vector,
     "wide_vectors": _wide_vectors,
+    "prefetch": _prefetch,
     "team": _ZERO,
     "teams": _ONE,
     "lane": _ZERO,
@@ -236,7 +258,11 @@ def compile_kernel(kernel: Kernel) -> Callable[..., Any]:
         if folder:
             function.__qualname__ = f"{function.__name__}_{folder.name}"
             dispatcher._cache = _DiskCache(folder)
-        entry_point = dispatcher.compile(tuple(map(_numba_type, kernel.parameters)))
+        binding.set_option("spmd", f"-force-vector-interleave={4 * kernel.interleaved}")
+        try:
+            entry_point = dispatcher.compile(tuple(map(_numba_type, kernel.parameters)))
+        finally:
+            binding.set_option("spmd", "-force-vector-interleave=0")
     _compiled.append(dispatcher)
     return entry_point
 

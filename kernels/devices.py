@@ -79,6 +79,11 @@ def checked_dtype(dtype: Any) -> np.dtype:
     return native
 
 
+def as_unsigned(integers: Array) -> Array:
+    """A view in which negative values are the largest, so that one pass checks both ends of a range."""
+    return integers.view(integers.dtype.str.replace("i", "u"))
+
+
 def as_real(array: Array) -> Array:
     """A view of a complex array with a last axis for the real and the imaginary part."""
     return array[..., None].view(array.real.dtype)

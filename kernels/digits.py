@@ -36,7 +36,7 @@ class Window(NamedTuple):
 
     @property
     def words(self) -> int:
-        return COUNTERS + self.high - self.low
+        return COUNTERS + self[1] - self[0]
 
     def union(self, other: Window) -> Window:
         return Window(min(self.low, other.low), max(self.high, other.high))

@@ -10,13 +10,15 @@ import numpy as np
 from .compiler import Kernel
 from .devices import Array, module_of
 from .intrinsics import Number, Pointer, lane, lanes, store_vector, team, teams, wide_vectors
-from .philox import Key, strided_float32, words_of
+from .philox import Key, advance_of, strided_float32, words_of
 from .runs import Runs, locate, runs_of
 from .samplers import Sampler, picking
+from .threads import in_threads, shares
 
 _INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
 # A rejection makes a team redo this many calls.
 _CALLS_AT_ONCE = 1 << 12
+_LONG_RUN, _MANY = 1 << 11, 1 << 15
 _pick_word = picking(4)
 
 
@@ -25,7 +27,7 @@ def _indexed(key: Key) -> Any:
 
 
 @cache
-def draw_kernel(sampler: Sampler) -> Kernel:
+def draw_kernel(sampler: Sampler, is_long: bool = False) -> Kernel:
     values_of, element, rejects, applied = sampler.values, sampler.element, sampler.rejects, sampler.applied
     per_call, shift = sampler.per_call, sampler.per_call // 2
     is_vector = per_call * sampler.dtype.itemsize == 16
@@ -54,7 +56,7 @@ def draw_kernel(sampler: Sampler) -> Kernel:
             offset, index, count = locate(runs, starts, job)
             target, source, stop = out + (offset - index), x + (offset - index), index + count
             while index < stop:
-                advance = (index >> shift) // stream.subsequences
+                advance = advance_of(key, index >> shift)
                 subsequence = (index >> shift) - advance * stream.subsequences
                 calls = min(min((stop - index) >> shift, stream.subsequences - subsequence), _CALLS_AT_ONCE)
                 if calls == 0 or (index & (per_call - 1)) != 0:
@@ -77,7 +79,9 @@ def draw_kernel(sampler: Sampler) -> Kernel:
                             target[own] = applied(element(key, own, p, q), source[own])
                 index += calls * per_call
 
-    return Kernel(draw, sampler.dtype, sampler.dtype, _INT64, Runs, Key, sampler.parameter, sampler.parameter)
+    return Kernel(
+        draw, sampler.dtype, sampler.dtype, _INT64, Runs, Key, sampler.parameter, sampler.parameter, interleaved=is_long
+    )
 
 
 def _draw_strided(out: Pointer, unused: Pointer, starts: Pointer, runs: Runs, stream: Key) -> None:
@@ -116,7 +120,24 @@ def strided_element(key: Key, index: int) -> Number:
     return strided_float32(_pick_word(words_of(key, row >> 2, index - row * key[3], 0), row))
 
 
-def fill(kernel: Kernel, out: Array, x: Array, shape: tuple[int, ...], box: tuple[slice, ...], *arguments: Any) -> None:
-    """Runs a draw's kernel for the contiguous blocks `out` and `x`, which sit at `box` in an array of `shape`."""
-    runs, starts = runs_of(shape, box, module_of(out))
-    kernel.run(runs.jobs, out, x, out if starts is None else starts, runs, *arguments)
+def fill(
+    sampler: Sampler | None, out: Array, x: Array, shape: tuple[int, ...], box: tuple[slice, ...], *arguments: Any
+) -> None:
+    """Fills the contiguous `out`, which sits at `box` in a draw of `shape`, as does `x`. No sampler means strided."""
+    xp = module_of(out)
+
+    def fill_part(out: Array, x: Array, box: tuple[slice, ...]) -> None:
+        runs, starts = runs_of(shape, box, xp)
+        is_long = xp is np and runs.length >= _LONG_RUN and out.size >= _MANY
+        kernel = draw_kernel(sampler, is_long) if sampler else STRIDED_KERNEL
+        kernel.run(runs.jobs, out, x, out if starts is None else starts, runs, *arguments)
+
+    def fill_share(part: tuple[slice, ...]) -> None:
+        fill_part(
+            out[part], x[part], tuple(slice(own.start + cut.start, own.start + cut.stop) for own, cut in zip(box, part))
+        )
+
+    if xp is np and out.size >= _MANY and (parts := shares(out.shape, [0], cost=2)):
+        in_threads(fill_share, parts)
+    else:
+        fill_part(out, x, box)

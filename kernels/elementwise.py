@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from math import prod
 from typing import Any
 
@@ -19,6 +19,7 @@ from .mapping import run_map
 #: Called like a ufunc: with its operands, and optionally a tuple `out`.
 BlockFunction = Callable[..., Any]
 
+_SCALARS = (int, float, complex, np.generic)
 # IEEE 754 fixes the results of these for real operands.
 _FIXED_NAMES = """add subtract multiply divide sqrt square reciprocal negative positive absolute fabs conjugate
     sign copysign signbit floor ceil trunc rint modf frexp ldexp nextafter fmod heaviside floor_divide remainder divmod
@@ -67,12 +68,18 @@ def contiguous(array: Array, dtype: np.dtype) -> Array:
     return module_of(array).asarray(array, dtype, order="C")
 
 
+def _is_aligned(array: Array) -> bool:
+    return array.flags.c_contiguous or not any(stride % array.itemsize for stride in array.strides)
+
+
 def as_loop_operand(operand: Any, dtype: np.dtype, outs: Sequence[Array]) -> Any:
-    if isinstance(operand, int | float | complex | np.generic):
-        return np.asarray(operand, dtype)[()]
-    xp = module_of(operand)
-    if operand.dtype != dtype or any(stride % dtype.itemsize for stride in operand.strides):
+    if isinstance(operand, _SCALARS):
+        return dtype.type(operand)
+    if operand.dtype != dtype or not _is_aligned(operand):
         return cast(operand, dtype)
+    if not outs:
+        return operand
+    xp = module_of(operand)
     # Reading an element just before it is overwritten is safe; any other overlap is not.
     return operand.copy() if any(out is not operand and xp.may_share_memory(out, operand) for out in outs) else operand
 
@@ -83,13 +90,11 @@ def run_function(
     """Results of `dtypes` from inputs that loops can read, written into those of `out` that are not None."""
     results, in_place = [], False
     for dtype, target in zip(dtypes, out or [None] * len(dtypes)):
-        direct = (
-            target is not None and target.dtype == dtype and not any(each % dtype.itemsize for each in target.strides)
-        )
+        direct = target is not None and target.dtype == dtype and _is_aligned(target)
         results.append(target if direct else xp.empty(shape, dtype))
         in_place = in_place or (direct and any(target is each for each in inputs))
     run_map(function, results, inputs, SHORTCUTS.get(function), in_place)
-    return _delivered(results, out)
+    return _delivered(results, out) if out or len(results) > 1 else results[0]
 
 
 def _delivered(results: Sequence[Array], out: Any) -> Any:
@@ -100,13 +105,13 @@ def _delivered(results: Sequence[Array], out: Any) -> Any:
 
 
 def common_shape(operands: Sequence[Any]) -> tuple[int, ...]:
-    shapes = {getattr(each, "shape", ()) for each in operands} - {()}
-    return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+    return _broadcast(*[getattr(each, "shape", ()) for each in operands])
 
 
-def _run_kernel(
-    function: Callable[..., Any], loop: Sequence[np.dtype], xp: Any, *operands: Any, out: Any = None
-) -> Any:
+_broadcast = lru_cache(maxsize=4096)(np.broadcast_shapes)
+
+
+def run_kernel(function: Callable[..., Any], loop: Sequence[np.dtype], xp: Any, *operands: Any, out: Any = None) -> Any:
     given = [each for each in out if each is not None] if out else []
     inputs = [as_loop_operand(operand, dtype, given) for operand, dtype in zip(operands, loop)]
     return run_function(function, loop[len(operands) :], xp, inputs, common_shape([*operands, *given]), out)
@@ -172,7 +177,7 @@ def block_function(ufunc: np.ufunc, loop: tuple[np.dtype, ...], device: str, def
     if formula := formula_for(name, loop[0]) or (xp is not np and numpy_arithmetic(loop[0]).get(name)):
         if loop[0] == np.float16:
             return partial(_through_float32, block_function(ufunc, (np.dtype("f"),) * len(loop), device, False))
-        return partial(_run_kernel, formula, loop, xp)
+        return partial(run_kernel, formula, loop, xp)
     if xp is np:
         if not is_same_on_any_device(ufunc, loop[0]):
             return partial(_run_contiguous, ufunc, loop)
@@ -187,4 +192,4 @@ def block_function(ufunc: np.ufunc, loop: tuple[np.dtype, ...], device: str, def
         return partial(_run_cupy, getattr(xp, name), loop)
     # CuPy's own kernels flush float32 subnormals, so its code for the element is compiled again.
     codes = "".join(dtype.char for dtype in loop)
-    return partial(_run_kernel, _cupy_routine(name, f"{codes[: ufunc.nin]}->{codes[ufunc.nin :]}"), loop, xp)
+    return partial(run_kernel, _cupy_routine(name, f"{codes[: ufunc.nin]}->{codes[ufunc.nin :]}"), loop, xp)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from math import prod
 
 import numpy as np
@@ -22,14 +23,17 @@ from .operands import (
     loops_for,
     readable_pieces,
     run_fold,
+    shares_of,
     tiled_for_cpu,
 )
 from .reducer import Reducer, Tally
 from .rounding import Division, cascade_finish, redo_kernel, round_kernel
-from .states import FEW_OUTPUTS, Combine, finished, fold_states
-from .terms import Term, loaded_as
+from .states import FEW_OUTPUTS, Combine, alone, finished, fold_states
+from .terms import Term, elements, loaded_as
+from .threads import in_threads
 from .tiling import Tiling
 
+_INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 # Sums from about 1e-42 to 1e25. Data that needs other digits is read a second time.
 _USUAL_WINDOW = Window(-6, 4)
 
@@ -39,6 +43,8 @@ _SHALLOW_ON_GPU = 4096
 # A term costs about this many times as much in a wide accumulator as in a cascade.
 _REDO_COST = 16
 _EAGER_TERMS = 1 << 16
+# With fewer terms for each result, threads would spend more on their own accumulators than they save.
+_TERMS_FOR_OWN_WORDS = 256
 
 
 class ExactSum(Reducer):
@@ -79,7 +85,11 @@ class ExactSum(Reducer):
             return self.shaped(xp.full(prod(shape) * self._parts, nothing, self._stored), shape)
         parts = self._real_operands(operands)
         outputs = prod(shape)
-        if xp is np:
+        if xp is np and outputs <= FEW_OUTPUTS and shares_of(first, self.axes):
+            if self.eager_from < math.inf:
+                return self.reduce_among(alone, *operands)
+            wide = True
+        elif xp is np:
             wide = outputs <= FEW_OUTPUTS and not loops_for(self.term.fold, parts, self.axes)
         else:
             wide = outputs <= _FEW_ON_GPU and first.size > outputs * _SHALLOW_ON_GPU
@@ -128,27 +138,58 @@ class ExactSum(Reducer):
         return combine(tally.words.T, lambda words: self.finish(Tally(words.sum(axis=0).T.copy(), tally.window)))
 
     def absorb(self, *operands: Array, full: bool) -> Tally:
-        operands = tuple(self._real_operands(operands))
-        xp = module_of(operands[0])
-        rows = prod(kept_shape(operands[0].shape, self.axes))
+        parts = self._real_operands(operands)
         window = self.term.window if full else self._usual
+        if not (boxes := shares_of(parts[0], self.axes)) or parts[0].size < _TERMS_FOR_OWN_WORDS * prod(
+            kept_shape(parts[0].shape, self.axes)
+        ):
+            return self._tally(parts, window)
+        return reduce(Tally.plus, in_threads(lambda box: self._tally([each[box] for each in parts], window), boxes))
+
+    def _tally(self, operands: Sequence[Array], window: Window) -> Tally:
+        a, b = operands[0], operands[-1]
+        xp, rows = module_of(a), prod(kept_shape(a.shape, self.axes))
+        loops = loops_for(self.term.fold, operands, self.axes) if a.size else None
         while True:
-            words = xp.zeros((rows, window.words), np.int64)
+            words = xp.zeros((rows, window.words), _INT64)
             # Nothing can miss the full window, so a GPU is not waited for.
-            missed = words if window == self.term.window else xp.zeros(2, np.int64)
-            for _, pieces, loops in readable_pieces(self.term.fold, operands, self.axes, self.axes):
-                self._absorb_piece(words, pieces[0], pieces[-1], loops, window, missed)
+            missed = words if window == self.term.window else xp.zeros(2, _INT64)
+            if loops:
+                self._absorb_piece(words, a, b, loops, window, missed)
+            else:
+                for _, pieces, its_loops in readable_pieces(self.term.fold, operands, self.axes, self.axes):
+                    self._absorb_piece(words, pieces[0], pieces[-1], its_loops, window, missed)
             if missed is words or not (report := to_host(missed)).any():
                 return Tally(words, window)
             window = window.union(Window(REPORT_BIAS - int(report[0]), int(report[1]) - REPORT_BIAS))
 
     def _absorb_piece(self, words: Array, a: Array, b: Array, loops: Tiling, window: Window, missed: Array) -> None:
-        if on_gpu(words):
+        if type(words) is np.ndarray:
+            cpu_loops.absorb_kernel(self.term).cpu(words, a, b, tiled_for_cpu(loops), window, missed)
+        else:
             tiling = gpu_loops.tiled(loops, WARP, split_depth=True)
             kernel = gpu_loops.absorb_kernel(self.term, gpu_loops.reading_for(a, b, tiling))
             kernel.gpu(tiling.blocks, words, a, b, tiling, window, missed)
-        else:
-            cpu_loops.absorb_kernel(self.term).cpu(words, a, b, tiled_for_cpu(loops), window, missed)
+
+    def cascades(self, *operands: Array) -> Array | None:
+        """For many results on the CPU: a few doubles for each that hold its sum exactly, if there are such."""
+        if type(operands[0]) is not np.ndarray or self._division is Division.EACH:
+            return None
+        for fold in filter(None, (self.term.fold, self.term.careful)):
+            if not (states := fold_states(fold, self._real_operands(operands), self.axes))[0].any():
+                return states
+        return None
+
+    def tally_of(self, cascades: Array) -> Tally:
+        return ExactSum(elements(_FLOAT64), _FLOAT64, (0,)).absorb(cascades[1:], full=False)
+
+    def finish_cascades(self, stacked: Array) -> Array:
+        """The values of the ranks' `cascades`."""
+        fold = self.term.fold
+        values = finished(fold, self._cascade_finish(fold), stacked, self._divisor)
+        if len(undecided := np.flatnonzero(values != values)):
+            values[undecided] = self.finish(self.tally_of(stacked[..., undecided].reshape(-1, len(undecided))))
+        return values
 
     def finish(self, tally: Tally, first_row: int = 0) -> Array:
         words, window = tally

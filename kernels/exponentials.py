@@ -144,9 +144,8 @@ def log1p(x: float) -> float:
     return x if fabs(x) < _TINY else _or_special(whole, logarithm)
 
 
-def _long_log(x: float) -> tuple[float, float]:
+def _long_log(k: float, f: float) -> tuple[float, float]:
     """To about 66 bits, since a power multiplies this error by up to 745."""
-    k, f = _any_doublings(x)
     s, s_low = _atanh_argument(f)
     z = s * s
     z_low = fma(s, s, -z)
@@ -171,11 +170,30 @@ def _with_sign_of_power(x: float, y: float, magnitude: float) -> float:
     return float_from(NAN_BITS) if is_invalid else (copysign(magnitude, x) if is_odd else magnitude)
 
 
+def _exp_of_product(y: float, high: float, low: float) -> float:
+    product = y * high
+    return _exp_of_sum(product, fma(y, low, fma(y, high, -product)) if fabs(product) < 746.0 else 0.0)
+
+
 def power(x: float, y: float) -> float:
-    high, low = _long_log(fabs(x))
-    product = y * _or_special(fabs(x), high)
-    rest = fma(y, low, fma(y, high, -product)) if fabs(product) < 746.0 else 0.0
-    return _with_sign_of_power(x, y, _exp_of_sum(product, rest))
+    k, f = _any_doublings(fabs(x))
+    high, low = _long_log(k, f)
+    return _with_sign_of_power(x, y, _exp_of_product(y, _or_special(fabs(x), high), low))
+
+
+def power_of_normal(x: float, y: float) -> float:
+    k, f = _doublings(x)
+    high, low = _long_log(k, f)
+    return _exp_of_product(y, high, low)
+
+
+def is_special(x: Number) -> bool:
+    """Whether it is anything but a positive, finite number that is normal as a double."""
+    return not ((np.float64(x) >= 2.0**-1022) & (x - x == 0))
+
+
+def is_special_power(x: Number, y: Number) -> bool:
+    return is_special(x) | (y - y != 0)
 
 
 def _short_exp_parts(x: float) -> tuple[float, float]:
@@ -189,9 +207,13 @@ def _short_expm1(x: float) -> float:
     return fma(scale, excess, scale - 1.0)
 
 
+def _short_exp(x: float) -> float:
+    scale, excess = _short_exp_parts(x)
+    return fma(scale, excess, scale)
+
+
 def exp32(x: Number) -> Number:
-    scale, excess = _short_exp_parts(np.float64(x))
-    return np.float32(fma(scale, excess, scale))
+    return np.float32(_short_exp(np.float64(x)))
 
 
 def expm1_32(x: Number) -> Number:
@@ -203,21 +225,43 @@ def tanh32(x: Number) -> Number:
     return copysign(np.float32(excess / (excess + 2.0)), x)
 
 
-def log32(x: Number) -> Number:
+def _short_log(k: float, f: float) -> float:
+    return fma(f, _short_log1p_series(f), k * _LN2)
+
+
+def log32_of_normal(x: Number) -> Number:
     k, f = _doublings(np.float64(x))
-    return np.float32(_or_special(np.float64(x), fma(f, _short_log1p_series(f), k * _LN2)))
+    return np.float32(_short_log(k, f))
+
+
+def log32(x: Number) -> Number:
+    return np.float32(_or_special(np.float64(x), np.float64(log32_of_normal(x))))
+
+
+def log1p32_of_normal(x: Number) -> Number:
+    k, f = _doublings(1.0 + np.float64(x))
+    return copysign(np.float32(_short_log(k, np.float64(x) if k == 0.0 else f)), x)
 
 
 def log1p32(x: Number) -> Number:
-    whole = 1.0 + np.float64(x)
-    k, f = _doublings(whole)
-    f = np.float64(x) if k == 0.0 else f
-    return x if x == 0 else np.float32(_or_special(whole, fma(f, _short_log1p_series(f), k * _LN2)))
+    return np.float32(_or_special(1.0 + np.float64(x), np.float64(log1p32_of_normal(x))))
+
+
+def is_special_plus_one(x: Number) -> bool:
+    return not ((x > -1) & (x - x == 0))
+
+
+def _log_for_power32(x: float) -> float:
+    k, f = _doublings(x)
+    s = f / (2.0 + f)
+    return fma(s, _short_atanh_series(s * s), k * _LN2)
+
+
+def power32_of_normal(x: Number, y: Number) -> Number:
+    return np.float32(_short_exp(np.float64(y) * _log_for_power32(np.float64(x))))
 
 
 def power32(x: Number, y: Number) -> Number:
     size = np.float64(fabs(x))
-    k, f = _doublings(size)
-    s = f / (2.0 + f)
-    scale, excess = _short_exp_parts(np.float64(y) * _or_special(size, fma(s, _short_atanh_series(s * s), k * _LN2)))
-    return np.float32(_with_sign_of_power(np.float64(x), np.float64(y), fma(scale, excess, scale)))
+    magnitude = _short_exp(np.float64(y) * _or_special(size, _log_for_power32(size)))
+    return np.float32(_with_sign_of_power(np.float64(x), np.float64(y), magnitude))

@@ -8,7 +8,28 @@ from typing import Any
 
 import numpy as np
 
-from .exponentials import exp, exp32, expm1, expm1_32, log, log1p, log1p32, log32, power, power32, tanh, tanh32
+from .exponentials import (
+    exp,
+    exp32,
+    expm1,
+    expm1_32,
+    is_special,
+    is_special_plus_one,
+    is_special_power,
+    log,
+    log1p,
+    log1p32,
+    log1p32_of_normal,
+    log32,
+    log32_of_normal,
+    log_of_normal,
+    power,
+    power32,
+    power32_of_normal,
+    power_of_normal,
+    tanh,
+    tanh32,
+)
 from .intrinsics import Number, bits_of, fabs, fma, imag_part, make_complex, real_part, sqrt
 from .trigonometry import is_huge, sine
 
@@ -32,6 +53,10 @@ def fmax(a: Number, b: Number) -> Number:
 
 def fmin(a: Number, b: Number) -> Number:
     return a if (b != b) | _above(b, a) else b
+
+
+def clipped(a: Number, low: Number, high: Number) -> Number:
+    return minimum(maximum(a, low), high)
 
 
 def complex_multiply(a: Number, b: Number) -> Number:
@@ -117,7 +142,12 @@ FORMULAS: dict[str, dict[str, Callable[..., Any]]] = {
     "D": _COMPLEX,
     "F": _COMPLEX,
 }
-SHORTCUTS = {
+SHORTCUTS: dict[Callable[..., Any], Any] = {
+    log: (log_of_normal, is_special),
+    log32: (log32_of_normal, is_special),
+    log1p32: (log1p32_of_normal, is_special_plus_one),
+    power: (power_of_normal, is_special_power),
+    power32: (power32_of_normal, is_special_power),
     _sin: (_moderate_sin, is_huge),
     _cos: (_moderate_cos, is_huge),
     _sin32: (_moderate_sin32, is_huge),

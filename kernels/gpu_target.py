@@ -166,6 +166,7 @@ _INTRINSICS = {
     "raise_to": _expression("(void)atomicMax({}, (long long){})", _VOID),
     "store_vector": _Builtin(_store_vector),
     "wide_vectors": _Builtin(lambda env: Constant(None)),
+    "prefetch": _Builtin(lambda env, pointer: Constant(None)),
     "team": _expression(f"(long long)blockIdx.x * {BLOCK // WARP} + threadIdx.x / {WARP}", _INT64),
     "teams": _expression(f"(long long)gridDim.x * {BLOCK // WARP}", _INT64),
     "lane": _expression(f"(long long)(threadIdx.x % {WARP})", _INT64),

@@ -56,6 +56,8 @@ fetch_add = Intrinsic("fetch_add")
 store_vector = Intrinsic("store_vector")
 #: Lets the calling kernel use the CPU's widest vectors.
 wide_vectors = Intrinsic("wide_vectors")
+#: Tells a CPU that an address will soon be written.
+prefetch = Intrinsic("prefetch")
 
 #: A launch has `teams()` teams of `lanes()` threads: warps on the GPU, and one team of one on the CPU.
 team = Intrinsic("team")

@@ -13,10 +13,12 @@ from .compiler import Kernel, Parameter, ceil_div
 from .devices import Array, module_of
 from .generating import generated
 from .intrinsics import Pointer, lane, lanes, private, team, teams, wide_vectors
+from .threads import in_threads, shares
 from .tiling import merge_loops
 
 _STRETCH = 512
 _SHORT_ROW = 16
+_MANY = 1 << 15
 
 #: For a function with a rare branch: a version without it, and a test for the arguments that need it.
 Shortcut = tuple[Callable[..., Any], Callable[..., bool]]
@@ -101,7 +103,11 @@ _RARE_BRANCH = """is_rare = False
 
 @cache
 def map_kernel(
-    function: Callable[..., Any], outs: tuple[np.dtype, ...], kinds: tuple[Any, ...], shortcut: Shortcut | None = None
+    function: Callable[..., Any],
+    outs: tuple[np.dtype, ...],
+    kinds: tuple[Any, ...],
+    shortcut: Shortcut | None = None,
+    is_long: bool = False,
 ) -> Kernel:
     """An operand is an array of the given dtype, a `Counter`, or a scalar or NamedTuple of the given type."""
     names, types = list[str](), list[Parameter]()
@@ -142,10 +148,9 @@ def map_kernel(
     usual, needs_all = shortcut or (function, None)
     scope = {"function": function, "usual": usual, "needs_all": needs_all, "copy": _copy, "dense": _dense}
     intrinsics = {each.name: each for each in (lane, lanes, private, team, teams, wide_vectors)}
-    return Kernel(generated(source, **scope, **intrinsics), *types, Walk, int)
+    return Kernel(generated(source, **scope, **intrinsics), *types, Walk, int, interleaved=is_long)
 
 
-@lru_cache(maxsize=4096)
 def _walk(shape: tuple[int, ...], *strides: tuple[int, ...]) -> tuple[Walk, list[Strides]] | None:
     loops = merge_loops(sorted(zip(shape, *strides), key=lambda loop: -abs(loop[1])))
     if len(loops) > 3:
@@ -156,7 +161,6 @@ def _walk(shape: tuple[int, ...], *strides: tuple[int, ...]) -> tuple[Walk, list
     return Walk(*lengths, ceil_div(lengths[2], _STRETCH)), [Strides(*own) for own in each]  # type: ignore[call-arg]
 
 
-@lru_cache(maxsize=4096)
 def _element_strides(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, ndim: int) -> tuple[int, ...]:
     own = [stride // itemsize if length > 1 else 0 for length, stride in zip(shape, strides)]
     return (0,) * (ndim - len(own)) + tuple(own)
@@ -168,9 +172,29 @@ def sliced(operand: Any, shape: tuple[int, ...], box: tuple[slice, ...]) -> Any:
         return Counter(
             operand.first + sum(part.start * step for part, step in zip(box, operand.strides)), operand.strides
         )
-    if isinstance(operand, np.generic | tuple):
+    if isinstance(operand, int | float | complex | np.generic | tuple):
         return operand
-    return module_of(operand).broadcast_to(operand, shape)[*box, ...]
+    return (operand if operand.shape == shape else module_of(operand).broadcast_to(operand, shape))[*box, ...]
+
+
+@lru_cache(maxsize=4096)
+def _launch(
+    function: Callable[..., Any], shortcut: Shortcut | None, outs: int, gpu: bool, *formats: Any
+) -> tuple[Kernel, Walk, list[Strides | None]] | None:
+    """Each format is a shape, strides and a dtype; a `Counter`'s strides alone; or the type of a value."""
+    shape, kinds, strides = formats[0][0], list[Any](), []
+    for each in formats:
+        if isinstance(each, type):
+            kinds.append(each)
+        else:
+            kinds.append(Counter if len(each) == 1 else each[2])
+            strides.append(each[0] if len(each) == 1 else _element_strides(*each[:2], each[2].itemsize, len(shape)))
+    if (found := _walk(shape, *strides)) is None:
+        return None
+    walk, walked = found[0], iter(found[1])
+    is_long = not gpu and walk.length >= _STRETCH and prod(shape) >= _MANY
+    kernel = map_kernel(function, tuple(kinds[:outs]), tuple(kinds[outs:]), shortcut, is_long)
+    return kernel, walk, [None if isinstance(each, type) else next(walked) for each in formats]
 
 
 def run_map(
@@ -179,30 +203,42 @@ def run_map(
     operands: Sequence[Any],
     shortcut: Shortcut | None = None,
     in_place: bool = False,
+    alone: bool = False,
 ) -> None:
-    """Arrays are aligned, in native byte order, and broadcast to the shape of the `outs`."""
-    shape = outs[0].shape
-    if 0 in shape:
+    """Arrays are aligned, in native byte order, and broadcast to the shape of the `outs`. It may use threads."""
+    first, everything = outs[0], (*outs, *operands)
+    shape, size, gpu = first.shape, first.size, type(first) is not np.ndarray
+
+    def run_part(box: tuple[slice, ...]) -> None:
+        run_map(
+            function,
+            [out[box] for out in outs],
+            [sliced(each, shape, box) for each in operands],
+            shortcut,
+            in_place,
+            True,
+        )
+
+    if size >= _MANY and not (gpu or alone) and (boxes := shares(shape, range(len(shape)), cost=2)):
+        in_threads(run_part, boxes)
         return
-    kinds, strides = list[Any](), []
-    for each in (*outs, *operands):
-        if isinstance(each, np.generic | tuple):
-            kinds.append(type(each))
-            strides += [each.strides] if type(each) is Counter else []
-        else:
-            kinds.append(each.dtype)
-            strides.append(_element_strides(each.shape, each.strides, each.itemsize, len(shape)))
-    if (found := _walk(shape, *strides)) is None:
+    if not size:
+        return
+    formats = [
+        (each.shape, each.strides, each.dtype)
+        if type(each) is type(first)
+        else (each.strides,)
+        if type(each) is Counter
+        else type(each)
+        for each in everything
+    ]
+    if (found := _launch(function, shortcut, len(outs), gpu, *formats)) is None:
         axis = min((axis for axis, length in enumerate(shape) if length > 1), key=shape.__getitem__)
         for index in range(shape[axis]):
-            box = (*[slice(0, None)] * axis, slice(index, index + 1))
-            parts = [sliced(each, shape, box) for each in operands]
-            run_map(function, [out[box] for out in outs], parts, shortcut, in_place)
+            run_part((*[slice(0, None)] * axis, slice(index, index + 1)))
         return
-    walk, own_strides = found[0], iter(found[1])
-    arguments = []
-    for each, kind in zip((*outs, *operands), kinds):
-        is_walked = kind is Counter or isinstance(kind, np.dtype)
-        arguments += [each.first if kind is Counter else each, next(own_strides)] if is_walked else [each]
-    kernel = map_kernel(function, tuple(kinds[: len(outs)]), tuple(kinds[len(outs) :]), shortcut)
+    kernel, walk, strides = found
+    arguments: list[Any] = []
+    for each, own in zip(everything, strides):
+        arguments += (each.first if type(each) is Counter else each, own) if own else (each,)
     kernel.run(walk.planes * walk.rows * walk.stretches, *arguments, walk, int(in_place))

@@ -13,6 +13,7 @@ from .devices import Array, module_of, on_gpu
 from .elementwise import contiguous
 from .fold import Finish, Fold
 from .intrinsics import BLOCK
+from .threads import ELEMENTS_FOR_A_THREAD, in_threads, shares
 from .tiling import Tiling, for_cpu, nest, slabs
 
 Axes = tuple[int, ...]
@@ -22,7 +23,8 @@ _CPU_SLAB = 1 << 16
 _GPU_SLAB = 1 << 24
 
 
-def kept_shape(shape: Sequence[int], axes: Axes) -> tuple[int, ...]:
+@lru_cache(maxsize=4096)
+def kept_shape(shape: tuple[int, ...], axes: Axes) -> tuple[int, ...]:
     return tuple(length for axis, length in enumerate(shape) if axis not in axes)
 
 
@@ -73,7 +75,9 @@ def run_fold(
     """Fills the contiguous `out`, and says whether some results may be undecided."""
     if not on_gpu(out):
         arguments = divisor_arguments(divisor, out)
-        return cpu_loops.fold_kernel(fold, finish).cpu(out, operands[0], operands[-1], tiled_for_cpu(loops), *arguments)
+        return cpu_loops.kernel_for(fold, finish, loops).cpu(
+            out, operands[0], operands[-1], tiled_for_cpu(loops), *arguments
+        )
     tiling = gpu_loops.tiled(loops, BLOCK, split_depth=False)
     gpu_loops.launch_fold(fold, finish, out, operands[0], operands[-1], tiling, *divisor_arguments(divisor, out))
     return True
@@ -92,12 +96,27 @@ def by_outputs(
     fill: Callable[[Array, Sequence[Array], Tiling, tuple[slice, ...]], None],
 ) -> Array:
     """Calls `fill(part, operands, loops, box)` for contiguous parts of `out`, which has the kept axes first."""
-    kept = [axis for axis in range(operands[0].ndim) if axis not in axes]
-    for box, pieces, loops in readable_pieces(fold, operands, axes, kept):
-        out_box = tuple(box[axis] for axis in kept)
-        part = out[*out_box, ...]
-        dense = part if part.flags.c_contiguous else module_of(out).empty(part.shape, out.dtype)
-        fill(dense, pieces, loops, out_box)
-        if dense is not part:
-            part[...] = dense
+    shape = operands[0].shape
+    kept = [axis for axis in range(len(shape)) if axis not in axes]
+
+    def fill_share(share: tuple[slice, ...]) -> None:
+        for box, pieces, loops in readable_pieces(fold, [each[*share, ...] for each in operands], axes, kept):
+            within = (range(shape[axis])[share[axis]][box[axis]] for axis in kept)
+            out_box = tuple(slice(each.start, each.stop) for each in within)
+            part = out[*out_box, ...]
+            dense = part if part.flags.c_contiguous else module_of(out).empty(part.shape, out.dtype)
+            fill(dense, pieces, loops, out_box)
+            if dense is not part:
+                part[...] = dense
+
+    if boxes := shares_of(operands[0], kept):
+        in_threads(fill_share, boxes)
+    elif operands[0].size and (loops := loops_for(fold, operands, axes)):
+        fill(out, operands, loops, (slice(None),) * len(kept))
+    else:
+        fill_share((slice(None),) * len(shape))
     return out
+
+
+def shares_of(array: Array, axes: Sequence[int]) -> list[tuple[slice, ...]]:
+    return shares(array.shape, axes) if array.size >= 2 * ELEMENTS_FOR_A_THREAD and not on_gpu(array) else []

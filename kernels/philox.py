@@ -52,12 +52,16 @@ def words_of(key: Key, advance: int, subsequence: int, draw: int) -> Words:
     )
 
 
-def call_words(key: Key, call: int, draw: int) -> Words:
-    """Divides by way of doubles, which is quicker, and exact after one correction for a call under 2^53."""
+def advance_of(key: Key, call: int) -> int:
+    """`call // subsequences` by way of doubles, which is quicker, and exact after one correction below 2^53."""
     advance = np.int64(np.float64(call) * float_from(key[4]))
-    rest = np.int64(call) - advance * key[3]
-    correction = np.int64(rest >= key[3]) - np.int64(rest < 0)
-    return words_of(key, advance + correction, rest - correction * key[3], np.int64(draw))
+    rest = call - advance * key[3]
+    return advance + np.int64(rest >= key[3]) - np.int64(rest < 0)
+
+
+def call_words(key: Key, call: int, draw: int) -> Words:
+    advance = advance_of(key, np.int64(call))
+    return words_of(key, advance, np.int64(call) - advance * key[3], np.int64(draw))
 
 
 def joined(low: Number, high: Number) -> Number:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -52,6 +52,7 @@ class IntegerReducer(Reducer):
         return tally.words.reshape(-1).view(self.dtype)
 
 
+@cache
 def sum_dtype(dtype: np.dtype) -> np.dtype:
     """NumPy's dtype for a sum or a product."""
     return np.dtype({"b": np.int64, "i": np.int64, "u": np.uint64}.get(dtype.kind, dtype))

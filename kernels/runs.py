@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from math import prod
 from types import ModuleType
 from typing import NamedTuple
@@ -31,22 +32,29 @@ class Runs(NamedTuple):
 
 
 def runs_of(shape: tuple[int, ...], box: tuple[slice, ...], xp: ModuleType) -> tuple[Runs, Array | None]:
-    lengths = [part.stop - part.start for part in box]
+    runs, outer = _runs(shape, tuple([(part.start, part.stop) for part in box]), xp is not np)
+    starts = None
+    if runs.runs > 1:
+        starts = xp.zeros((), np.int64)
+        for count, step in outer:
+            starts = starts[..., None] + xp.arange(0, count * step, step, dtype=np.int64)
+    return runs, starts
+
+
+@lru_cache(maxsize=1024)
+def _runs(shape: tuple[int, ...], ends: tuple[tuple[int, int], ...], gpu: bool) -> tuple[Runs, list[tuple[int, int]]]:
+    """Also the length and the step of each axis that counts runs."""
+    lengths = [stop - start for start, stop in ends]
     steps = [prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    first = sum(part.start * step for part, step in zip(box, steps))
+    first = sum(start * step for (start, _), step in zip(ends, steps))
     last_cut = max((axis for axis, length in enumerate(lengths) if length != shape[axis]), default=0)
     length, size = prod(lengths[last_cut:]), prod(lengths)
     runs = size // max(length, 1)
-    starts = None
-    if runs > 1:
-        starts = xp.zeros((), np.int64)
-        for count, step in zip(lengths[:last_cut], steps):
-            starts = starts[..., None] + xp.arange(0, count * step, step, dtype=np.int64)
     stretch = max(length, 1)
-    if xp is not np:
+    if gpu:
         least, most = _GPU_STRETCHES
         stretch = min(least * ceil_div(size + 1, least * _GPU_TEAMS), most)
-    return Runs(runs, length, first, stretch, ceil_div(length, stretch)), starts
+    return Runs(runs, length, first, stretch, ceil_div(length, stretch)), list(zip(lengths[:last_cut], steps))
 
 
 def locate(runs: Runs, starts: Pointer, job: int) -> tuple[int, int, int]:

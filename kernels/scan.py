@@ -15,11 +15,13 @@ from .devices import Array, module_of
 from .digits import COUNTERS, MOST_WORDS, NAN_BITS, carry, deposit, power_of_two, rounding
 from .elementwise import contiguous
 from .exact import ExactSum
-from .intrinsics import WARP, Pointer, float_from, lane, lanes, private, team, teams
+from .intrinsics import WARP, Pointer, bits_of, float_from, lane, lanes, private, team, teams, wide_vectors
 from .reducer import Tally
 from .terms import elements, loaded_as
 
 _INT64 = np.dtype(np.int64)
+_BELOW_FLOAT32_TIES = (1 << 28) - 1
+_COLUMNS = 512
 _CARRY_MASK = (1 << 24) - 1
 # A GPU needs about this many lines to be busy, so it cuts long ones into stretches.
 _GPU_LINES = 1 << 18
@@ -62,12 +64,22 @@ def _as_cascade(words: Pointer, low: int, high: int) -> Cascade:
     return lost, total, errors, 0.0, 0.0
 
 
+def _first_state(copy: Pointer, start: Pointer, lines: _Lines) -> Cascade:
+    if lines.high == lines.low:
+        return empty_cascade()
+    for index in range(COUNTERS + lines.high - lines.low):
+        copy[index] = start[index]
+    return _as_cascade(copy, lines.low, lines.high)
+
+
 @cache
-def scan_kernel(source: np.dtype, dtype: np.dtype) -> Kernel:
+def scan_kernel(source: np.dtype, dtype: np.dtype, by_rows: bool = False) -> Kernel:
     """Each thread runs a cascade along a stretch. Where that leaves a prefix open, a wide accumulator catches up."""
     low, high = elements(source).window
     count = COUNTERS + high - low
     round_sum, decide, round_words = sum_rounding(dtype), deciding(dtype, False, False), rounding(dtype)
+
+    is_narrow, is_half = dtype.itemsize < 8, dtype.itemsize == 2
 
     def load_start(words: Pointer, start: Pointer, lines: _Lines) -> None:
         for index in range(count):
@@ -87,16 +99,16 @@ def scan_kernel(source: np.dtype, dtype: np.dtype) -> Kernel:
 
     def scan_stretch(out: Pointer, values: Pointer, start: Pointer, lines: _Lines, length: int) -> None:
         words, copy = private(np.int64, MOST_WORDS), private(np.int64, MOST_WORDS)
-        state = empty_cascade()
-        if lines.high > lines.low:
-            for index in range(COUNTERS + lines.high - lines.low):
-                copy[index] = start[index]
-            state = _as_cascade(copy, lines.low, lines.high)
+        state = _first_state(copy, start, lines)
         deposited = 0
         for row in range(length):
             total, errors, lost = add_to_levels(state[1], state[2], np.float64(values[row * lines.inner]))
             state = state[0] + lost, total, errors, 0.0, 0.0
-            prefix = round_sum(total, errors)
+            prefix = total + errors
+            if is_narrow:  # noqa: SIM102 (only a plain `if` is settled at compile time)
+                # Storing rounds a second time, which is harmless unless the first rounding has made a tie.
+                if is_half or (errors != 0.0 and (bits_of(prefix) & _BELOW_FLOAT32_TIES) == 0):
+                    prefix = round_sum(total, errors)
             if state[0] != 0.0:
                 prefix = decide(state, 1.0)
                 if prefix != prefix:
@@ -118,7 +130,41 @@ def scan_kernel(source: np.dtype, dtype: np.dtype) -> Kernel:
             start = starts + job * (COUNTERS + lines.high - lines.low)
             scan_stretch(out + offset, values + offset, start, lines, min(lines.stretch, lines.depth - row))
 
-    return Kernel(scan, loaded_as(dtype), source, _INT64, _Lines)
+    def scan_rows(out: Pointer, values: Pointer, starts: Pointer, lines: _Lines) -> None:
+        """For a CPU: neighbouring lines advance together, and any that lose something are redone one by one."""
+        wide_vectors()
+        lost, totals, errors = (
+            private(np.float64, _COLUMNS),
+            private(np.float64, _COLUMNS),
+            private(np.float64, _COLUMNS),
+        )
+        copy, words = private(np.int64, MOST_WORDS), COUNTERS + lines.high - lines.low
+        for outer in range(lines.outer):
+            for first in range(0, lines.inner, _COLUMNS):
+                width, offset = min(_COLUMNS, lines.inner - first), outer * lines.depth * lines.inner + first
+                start = starts + (outer * lines.inner + first) * words
+                for column in range(width):
+                    lost[column], totals[column], errors[column], _, _ = _first_state(
+                        copy, start + column * words, lines
+                    )
+                for row in range(offset, offset + lines.depth * lines.inner, lines.inner):
+                    for column in range(width):
+                        total, error, missed = add_to_levels(
+                            totals[column], errors[column], np.float64(values[row + column])
+                        )
+                        lost[column], totals[column], errors[column] = lost[column] + missed, total, error
+                        out[row + column] = round_sum(total, error)
+                for column in range(width):
+                    if lost[column] != 0.0:
+                        scan_stretch(
+                            out + (offset + column),
+                            values + (offset + column),
+                            start + column * words,
+                            lines,
+                            lines.depth,
+                        )
+
+    return Kernel(scan_rows if by_rows else scan, loaded_as(dtype), source, _INT64, _Lines)
 
 
 def exact_cumsum(array: Array, axis: int, dtype: np.dtype, earlier: Callable[[Tally], Tally] | None = None) -> Array:
@@ -142,7 +188,7 @@ def exact_cumsum(array: Array, axis: int, dtype: np.dtype, earlier: Callable[[Ta
         starts = Tally(words.cumsum(axis=1), window)
     out = xp.empty(values.shape, loaded_as(dtype))
     lines = _Lines(outer, depth, inner, stretch, stretches, *(starts.window if starts else (0, 0)))
-    scan_kernel(source, dtype).run(
+    scan_kernel(source, dtype, xp is np and inner >= 8).run(
         ceil_div(outer * stretches * inner, WARP), out, values, starts.words if starts else out, lines
     )
     with np.errstate(over="ignore"):

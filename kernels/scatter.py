@@ -18,7 +18,7 @@ from .devices import Array, as_complex, as_real, module_of
 from .digits import deposit
 from .elementwise import cast, contiguous
 from .exact import ExactSum
-from .intrinsics import WARP, Number, Pointer, accumulate, fabs, fetch_add, lane, lanes, team, teams
+from .intrinsics import WARP, Number, Pointer, accumulate, fabs, fetch_add, lane, lanes, prefetch, team, teams
 from .rounding import Division, cascade_finish
 from .states import Combine, finished, merged
 from .terms import elements, loaded_as
@@ -26,6 +26,7 @@ from .terms import elements, loaded_as
 _INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 # GPU threads that meet in a bin wait for each other, so few bins get copies, up to this many in all.
 _GPU_BINS = 1 << 18
+_CACHED_BINS, _ROWS_AHEAD = 1 << 14, 32
 _REDONE_AT_ONCE = 1 << 16
 # A digit has room for 2^31 terms, from all ranks together.
 _TERMS_BETWEEN_CARRIES = 1 << 30
@@ -66,12 +67,16 @@ def _adding_to_words(dtype: np.dtype) -> Callable[..., None]:
 
 
 @cache
-def scatter_kernel(add: Callable[..., None], bins: np.dtype, labels: np.dtype, values: np.dtype) -> Kernel:
+def scatter_kernel(
+    add: Callable[..., None], bins: np.dtype, labels: np.dtype, values: np.dtype, looks_ahead: bool = False
+) -> Kernel:
     def scatter(bins: Pointer, labels: Pointer, values: Pointer, slots: Pointer, rows: _Rows) -> None:
         own = team() * lanes() + lane()
         if rows.width == 1:
             first = (own & (rows.copies - 1)) * rows.bins
             for row in range(own, rows.rows, teams() * lanes()):
+                if looks_ahead:
+                    prefetch(bins + 3 * np.int64(labels[min(row + _ROWS_AHEAD, rows.rows - 1)]) + 1)
                 add(bins, first + np.int64(labels[row]), values[row], slots)
             return
         # Narrow rows lie side by side in a team.
@@ -88,7 +93,8 @@ def scatter_kernel(add: Callable[..., None], bins: np.dtype, labels: np.dtype, v
 
 
 def _scatter(add: Callable[..., None], bins: Array, labels: Array, values: Array, rows: _Rows, slots: Array) -> None:
-    kernel = scatter_kernel(add, bins.dtype, labels.dtype, values.dtype)
+    looks_ahead = add is _add_to_cascade and rows.bins > _CACHED_BINS and module_of(bins) is np
+    kernel = scatter_kernel(add, bins.dtype, labels.dtype, values.dtype, looks_ahead)
     kernel.run(min(ceil_div(values.size, WARP), 1 << 14), bins, labels, values, slots, rows)
 
 

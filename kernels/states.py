@@ -14,7 +14,8 @@ from .compiler import Kernel, ceil_div
 from .devices import Array, module_of, on_gpu
 from .fold import Finish, Fold, state_memory
 from .intrinsics import BLOCK, WARP, Pointer, lane, lanes, team, teams, wide_vectors
-from .operands import Axes, kept_shape, readable_pieces, run_fold
+from .operands import Axes, kept_shape, readable_pieces, run_fold, shares_of
+from .threads import in_threads
 from .tiling import Tiling
 
 #: `combine(piece, function)` is `function` of the stacked pieces of all ranks that share a reduction. The
@@ -126,10 +127,16 @@ def fold_states(fold: Fold, operands: Sequence[Array], axes: Axes, whole_depth: 
     """States with axes (planes, outputs). A fold that uses positions needs the `whole_depth` at once."""
     xp, shape = module_of(operands[0]), kept_shape(operands[0].shape, axes)
     kept = [axis for axis in range(operands[0].ndim) if axis not in axes]
+
+    def parts_of(box: tuple[slice, ...]) -> list[Array]:
+        own = [each[box] for each in operands] if box else operands
+        return [_piece_states(fold, pieces, loops) for _, pieces, loops in readable_pieces(fold, own, axes, axes)]
+
     if not operands[0].size:
         return xp.asarray(fold.start()[: fold.planes], fold.state_dtype)[:, None].repeat(prod(shape), axis=1)
     if prod(shape) <= FEW_OUTPUTS and not whole_depth:
-        parts = [_piece_states(fold, *piece) for _, *piece in readable_pieces(fold, operands, axes, axes)]
+        boxes = shares_of(operands[0], axes)
+        parts = [part for own in in_threads(parts_of, boxes) for part in own] if boxes else parts_of(())
         return parts[0] if len(parts) == 1 else merged(fold, xp.stack(parts))
     states = None
     for box, pieces, loops in readable_pieces(fold, operands, axes, kept):

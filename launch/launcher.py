@@ -11,6 +11,8 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from functools import cache
 
+from ..kernels.threads import usable_cores
+
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
 # Debian installs both MPIs side by side, under these suffixes.
 _NAMES = ("mpiexec", "mpiexec.openmpi", "mpiexec.mpich", "mpiexec.hydra")
@@ -55,8 +57,7 @@ def find_launcher() -> tuple[str, bool]:
 
 def job_environment(ranks: int, mesh: str | None, device: str | None, threads: int | None = None) -> dict[str, str]:
     """What the ranks get on top of the user's environment. The user's own thread counts stay."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    usual = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or str(max(1, cores // ranks))
+    usual = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or str(max(1, usable_cores() // ranks))
     settings = {name: str(threads or os.environ.get(name, usual)) for name in _THREAD_VARIABLES}
     return settings | {name: value for name, value in (("SPMD_MESH", mesh), ("SPMD_DEVICE", device)) if value}
 

@@ -110,11 +110,15 @@ class Layout:
         return _box(self, rank)
 
     def block_shape(self, rank: int) -> tuple[int, ...]:
-        return tuple(part.stop - part.start for part in _box(self, rank))
+        return _block_shape(self, rank)
 
     @cached_property
     def largest_block(self) -> tuple[int, ...]:
         return tuple(max(stop - start for start, stop in pairwise(cuts)) for cuts in self.cuts)
+
+    @cached_property
+    def largest_size(self) -> int:
+        return prod(self.largest_block)
 
     @cached_property
     def partial_axes(self) -> tuple[int, ...]:
@@ -124,7 +128,7 @@ class Layout:
     def replicated_axes(self) -> tuple[int, ...]:
         return tuple(axis for axis, placement in enumerate(self.placements) if placement == Replicate())
 
-    @property
+    @cached_property
     def partial_op(self) -> str | None:
         return next((placement.op for placement in self.placements if isinstance(placement, Partial)), None)
 
@@ -164,6 +168,11 @@ def _box(layout: Layout, rank: int) -> tuple[slice, ...]:
     coords = unravel(rank, layout.mesh)
     pieces = (layout.piece(axis, coords) for axis in range(len(layout.shape)))
     return tuple(slice(cuts[piece], cuts[piece + 1]) for cuts, piece in zip(layout.cuts, pieces))
+
+
+@lru_cache(maxsize=4096)
+def _block_shape(layout: Layout, rank: int) -> tuple[int, ...]:
+    return tuple(part.stop - part.start for part in _box(layout, rank))
 
 
 @lru_cache(maxsize=1024)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -23,8 +24,13 @@ from .ufuncs import copyto
 Placements = Iterable[Placement] | None
 
 
+_default_layout = lru_cache(maxsize=1024)(Layout)
+
+
 def checked_shape(shape: Any) -> tuple[int, ...]:
-    return tuple(map(operator.index, shape if np.ndim(shape) else [shape]))
+    return tuple(
+        map(operator.index, shape if type(shape) is tuple or (type(shape) is not int and np.ndim(shape)) else [shape])
+    )
 
 
 def checked_mesh(mesh: Any) -> Mesh:
@@ -44,7 +50,7 @@ def new_layout(shape: Any, mesh: Mesh | None, placements: Placements, like: Any)
     if shape is None:
         raise TypeError("give a shape, or like= for another array's shape and layout")
     mesh = checked_mesh(mesh)
-    return mesh, Layout(shape, mesh.shape, placements)
+    return mesh, _default_layout(shape, mesh.shape) if placements is None else Layout(shape, mesh.shape, placements)
 
 
 def created(mesh: Mesh, layout: Layout, block: Array) -> ShardedArray:

@@ -11,11 +11,11 @@ import numpy as np
 from .array import ShardedArray
 from .creation import Placements, checked_shape, created, new_layout
 from .kernels import draws
-from .kernels.compiler import Kernel
 from .kernels.devices import Array, as_plain_array, module_of, to_module
 from .kernels.elementwise import as_loop_operand
 from .kernels.mapping import Counter, run_map
 from .kernels.philox import Key
+from .kernels.samplers import Sampler
 from .mesh import Mesh
 from .primitive import Operand, blocks_in, inferred, mesh_of
 from .rules import Layout, catalog
@@ -96,15 +96,18 @@ class Target:
     def size(self) -> int:
         return prod(self.shape)
 
-    def blocks(self, dtypes: Sequence[Any]) -> list[Any]:
+    def blocks(self) -> list[Any]:
         """This rank's part of each parameter."""
         blocks = self._parameters
-        if not all(isinstance(each, np.generic) for each in blocks):
-            if self.layout:
-                mesh_of([ShardedArray(self.mesh, self.layout, None), *blocks])
-                blocks = blocks_in(self.mesh, self.layout.resolved(), blocks)
-            blocks = [each if np.isscalar(each) else to_module(each, self.xp) for each in blocks]
-        return [as_loop_operand(block, np.dtype(dtype), ()) for block, dtype in zip(blocks, dtypes)]
+        if all([isinstance(each, np.generic) for each in blocks]):
+            return list(blocks)
+        if self.layout:
+            mesh_of([ShardedArray(self.mesh, self.layout, None), *blocks])
+            blocks = blocks_in(self.mesh, self.layout.resolved(), blocks)
+        return [
+            each if np.isscalar(each) else as_loop_operand(to_module(each, self.xp), each.dtype.newbyteorder("="), ())
+            for each in blocks
+        ]
 
     def by_element(self, element: Callable[..., Any], dtype: np.dtype, key: Key, *parameters: Any) -> Array:
         block = self.xp.empty(self._block_shape, dtype)
@@ -112,15 +115,13 @@ class Target:
         run_map(element, [block], [key, positions, *parameters])
         return block
 
-    def by_call(
-        self, kernel: Kernel, element: Callable[..., Any], key: Key, *parameters: Any, x: Array = None
-    ) -> Array:
+    def by_call(self, sampler: Sampler | None, key: Key, *parameters: Any, x: Array = None) -> Array:
         """The same values as `by_element`, quicker where neighbours share a Philox call and their parameters."""
-        dtype: Any = kernel.parameters[0]
-        if self._ids is not None or not all(isinstance(each, np.generic) for each in parameters):
-            return self.by_element(element, dtype, key, *parameters)
+        dtype = sampler.dtype if sampler else np.dtype(np.float32)
+        if self._ids is not None or not all([isinstance(each, np.generic) for each in parameters]):
+            return self.by_element(sampler.element if sampler else draws.strided_element, dtype, key, *parameters)
         block = self.xp.empty(self._block_shape, dtype)
-        draws.fill(kernel, block, block if x is None else x, self.shape, self._box, key, *parameters)
+        draws.fill(sampler, block, block if x is None else x, self.shape, self._box, key, *parameters)
         return block
 
     def result(self, block: Array) -> Any:

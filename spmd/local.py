@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import zlib
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -12,6 +13,7 @@ from .array import ShardedArray
 from .collectives.entry import Guarantee
 from .guarantees import check_guarantee
 from .kernels.devices import as_plain_array, checked_dtype, device_of, read_only
+from .mesh import Mesh
 from .pending import pieces_of
 from .primitive import as_operand, block_in, inferred, mesh_of
 from .registry import operation
@@ -33,11 +35,15 @@ def _with_new_axes(rule: str | Rule) -> tuple[Rule, tuple[int, ...]]:
 
 
 @lru_cache(maxsize=1024)
-def _described(name: str, *results: tuple[Layout, Any]) -> str:
-    return f"local_map of {name}, giving " + " and ".join(f"{dtype} in {layout}" for layout, dtype in results)
+def _described(name: str, *results: tuple[Layout, Any]) -> tuple[str, int]:
+    listed = " and ".join(f"{checked_dtype(dtype)} in {layout}" for layout, dtype in results)
+    return f"a local_map of {name} that gave {listed}", zlib.crc32(listed.encode())
 
 
-def _fitted(block: Any, output: Layout, new_axes: tuple[int, ...], rank: int, name: str) -> Layout:
+def _fitted(block: Any, output: Layout, new_axes: tuple[int, ...], mesh: Mesh, name: str) -> Layout:
+    rank = mesh.rank
+    if device_of(block) != mesh.device:
+        raise TypeError(f"{name} must return arrays on the mesh's device, {mesh.device}")
     if new_axes and block.ndim == len(output.shape):
         output = output.with_cuts({axis % block.ndim: (0, block.shape[axis]) for axis in new_axes})
     if block.shape != output.block_shape(rank):
@@ -76,17 +82,12 @@ def local_map(
         for operand, layout, block in zip(operands, inputs, blocks)
     ]
     returned = fn(*given)
-    try:
-        results = [as_plain_array(each) for each in (returned if type(returned) is tuple else [returned])]
-        if any(device_of(block) != mesh.device for block in results):
-            raise TypeError(f"{name} must return arrays on the mesh's device, {mesh.device}")
-        kinds = [(_fitted(block, output, new_axes, mesh.rank, name), checked_dtype(block.dtype)) for block in results]
-    except (TypeError, ValueError) as error:
-        mesh._group.refuse("local_map", error)
-    mesh._group.agree(_described(name, *kinds))
+    results = [as_plain_array(each) for each in (returned if type(returned) is tuple else [returned])]
+    kinds = [(_fitted(block, output, new_axes, mesh, name), block.dtype) for block in results]
+    mesh._group.vouch_for(*_described(name, *kinds))
     joined = []
     for block, (layout, _) in zip(results, kinds):
-        is_own = block.base is None and not any(block is other for other in (*blocks, *arrays))
+        is_own = block.base is None and id(block) not in map(id, (*blocks, *arrays))
         block = block if is_own else block.copy()
         joined.append(pieces_of(mesh, layout, block) if layout.partial_axes else ShardedArray(mesh, layout, block))
     return tuple(joined) if type(returned) is tuple else joined[0]

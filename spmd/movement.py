@@ -18,7 +18,6 @@ from .rules import Layout, Placement, plan_move
 from .rules.planner import Maps, is_local
 
 
-@lru_cache(maxsize=1024)
 def _described(source: Layout, target: Layout, dtype: np.dtype, maps: Maps | None) -> str:
     return f"a move of {dtype.name} from {source} to {target}" + (f" by {maps}" if maps else "")
 
@@ -35,19 +34,41 @@ def move(mesh: Mesh, block: Array, source: Layout, target: Layout, copy: bool = 
     return view.astype(dtype, order="C") if copy else view
 
 
+@lru_cache(maxsize=1024)
+def _schedule(source: Layout, target: Layout, rank: int, maps: Maps | None, dtype: np.dtype) -> tuple:
+    """The boxes to copy, to send and to receive, and the collective if any rank sends."""
+    sends, receives = plan_move(source, target, rank, maps)
+    own = ([box or ... for peer, box in each if peer == rank] for each in (sends, receives))
+    remote = ([each for each in listed if each.peer != rank] for listed in (sends, receives))
+    return list(zip(*own)), *remote, None if is_local(source, target, maps) else _described(source, target, dtype, maps)
+
+
 def move_mapped(mesh: Mesh, block: Array, source: Layout, target: Layout, maps: Maps | None) -> Array:
     """A new block in `target`, with the elements that `maps` names."""
-    plan, dtype = plan_move(source, target, mesh.rank, maps), block.dtype.newbyteorder("=")
+    dtype = block.dtype if block.dtype.isnative else block.dtype.newbyteorder("=")
+    copies, sends, receives, call = _schedule(source, target, mesh.rank, maps, dtype)
     moved = mesh._xp.empty(target.block_shape(mesh.rank), dtype)
-    sends = [(peer, block[box or ...]) for peer, box in plan.sends]
-    receives = [(peer, moved[box or ...]) for peer, box in plan.receives]
-    if is_local(source, target, maps):
-        for (_, part), (_, place) in zip(sends, receives):
-            place[...] = part
-    else:
-        mesh._group.agree(_described(source, target, dtype, maps))
-        mesh._group.exchange(sends, receives, mesh._xp is not np)
+    if call:
+        mesh._group.agree(call)
+        outgoing, incoming = [(peer, block[box]) for peer, box in sends], [(peer, moved[box]) for peer, box in receives]
+        mesh._group.exchange(outgoing, incoming, mesh._xp is not np)
+    for origin, place in copies:
+        moved[place] = block[origin]
     return moved
+
+
+def moved_parts(x: ShardedArray, target: Layout) -> list[tuple[tuple, Array]]:
+    """This rank's block in `target`, as boxes with their values. What it had already is a view."""
+    mesh, source, block = x._mesh, x._layout, x._block
+    if is_local(source, target):
+        return [(tuple(map(slice, [0] * x.ndim, target.block_shape(mesh.rank))), move(mesh, block, source, target))]
+    copies, sends, receives, call = _schedule(source, target, mesh.rank, None, x.dtype)
+    arrived = [(peer, mesh._xp.empty([each.stop - each.start for each in box], x.dtype)) for peer, box in receives]
+    mesh._group.agree(call)
+    mesh._group.exchange([(peer, block[box]) for peer, box in sends], arrived, mesh._xp is not np)
+    return [(place, block[origin]) for origin, place in copies] + [
+        (box, part) for (_, box), (_, part) in zip(receives, arrived)
+    ]
 
 
 def moved(x: ShardedArray, target: Layout) -> ShardedArray:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from math import prod
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from .array import ShardedArray
 from .collectives import CollectiveError
-from .collectives.merging import Share, allreduce, merge, piece_reducer, piece_share
+from .collectives.merging import Share, allreduce, combine_agreed, merge, piece_reducer, piece_share
 from .kernels.devices import Array, checked_dtype
+from .kernels.exact import ExactSum
 from .mesh import Mesh
 from .registry import operation
 from .rules import Layout
@@ -54,6 +54,25 @@ class PendingTally(Pending):
         _fill(array, self.share.reducer.shaped(values, self.shape))
 
 
+class PendingSums(PendingTally):
+    """Too many exact sums to travel with a header. A rank holds cascades if they lost nothing, or else a tally."""
+
+    __slots__ = ("cascades",)
+
+    def __init__(self, call: str, serial: int, share: Share, shape: tuple[int, ...], cascades: Array | None) -> None:
+        super().__init__(call, serial, share, shape)
+        self.cascades = cascades
+
+    def settle(self, array: ShardedArray) -> None:
+        group, summing = array._mesh._group, cast(ExactSum, self.share.reducer)
+        if not group.agree(self.call, [(np.array([self.cascades is None]), np.logical_or)], self.serial)[0][0]:
+            values = combine_agreed(group, self.call, self.share.ranks)(self.cascades, summing.finish_cascades)
+            return _fill(array, summing.shaped(values, self.shape))
+        if self.cascades is not None:
+            self.share, self.cascades = self.share._replace(tally=summing.tally_of(self.cascades)), None
+        super().settle(array)
+
+
 class PendingPieces(Pending):
     """Plain pieces from `from_local`, which are read only when the array is resolved."""
 
@@ -62,7 +81,7 @@ class PendingPieces(Pending):
     def __init__(self, mesh: Mesh, layout: Layout, block: Array, dtype: np.dtype) -> None:
         self.block, self.dtype, self.op = block, dtype, str(layout.partial_op)
         self.call, self.serial = f"the {self.op} of {dtype} pieces in {layout}", mesh._group.next_serial()
-        self.ranks, self.largest = sharing_ranks(layout, mesh.rank), prod(layout.largest_block)
+        self.ranks, self.largest = sharing_ranks(layout, mesh.rank), layout.largest_size
 
     def _piece(self) -> Array:
         return self.block.astype(self.block.dtype.newbyteorder("="), copy=False)
@@ -106,11 +125,14 @@ def pieces_of(mesh: Mesh, layout: Layout, block: Array) -> ShardedArray:
 def resolve(*arrays: Any) -> tuple[Any, ...]:
     """Resolves pending results in place, small ones in one round of messages, and returns its arguments."""
     waiting = {id(array): array for array in arrays if isinstance(array, ShardedArray) and array._pending}
+    if len(waiting) == 1:
+        waiting.popitem()[1]._resolved_block()
+        return arrays
     by_group: dict[Any, list[tuple[ShardedArray, PendingTally]]] = {}
     for array in waiting.values():
         pending = array._pending
         tally = pending.as_tally() if isinstance(pending, PendingPieces) else pending
-        if isinstance(tally, PendingTally):
+        if type(tally) is PendingTally:
             by_group.setdefault(array._mesh._group, []).append((array, tally))
         else:
             array._resolved_block()

@@ -85,16 +85,21 @@ def block_in(mesh: Mesh, operand: Operand, layout: Layout) -> Any:
 
 def inferred(rule: Rule | str, mesh: Mesh, operands: Sequence[Operand]) -> tuple[tuple[Layout, ...], Layout]:
     layouts = layouts_of(mesh, operands)
-    if layouts.count(layouts[0]) == len(layouts):
+    if layouts.count(layouts[0]) == len(layouts) or (len(layouts) == 2 and not (layouts[0].shape and layouts[1].shape)):
         return infer(rule, *layouts)
-    return infer(rule, *layouts, itemsizes=tuple(getattr(operand, "itemsize", 8) for operand in operands))
+    return infer(rule, *layouts, itemsizes=tuple([getattr(operand, "itemsize", 8) for operand in operands]))
 
 
 def apply(rule: Rule | str, function: Callable[..., Any], *operands: Operand) -> Any:
     """Runs `function` on the operands' blocks. It gives a block, or a tuple of them, under a rule without reduction."""
     mesh = mesh_of(operands)
     inputs, output = inferred(rule, mesh, operands)
-    result = function(*[block_in(mesh, operand, layout) for operand, layout in zip(operands, inputs)])
+    return joined(
+        mesh, output, function(*[block_in(mesh, operand, layout) for operand, layout in zip(operands, inputs)])
+    )
+
+
+def joined(mesh: Mesh, output: Layout, result: Any) -> Any:
     if type(result) is tuple:
         return tuple(ShardedArray(mesh, output, mesh._xp.asarray(block)) for block in result)
     return ShardedArray(mesh, output, result if output.shape else mesh._xp.asarray(result))

@@ -42,9 +42,10 @@ def contract(
 
 
 def _operands(a: Any, b: Any, dtype: Any) -> tuple[ShardedArray, ShardedArray, np.dtype]:
-    a, b = all_sharded(a, b)
+    if type(a) is not type(b) or type(a) is not ShardedArray:
+        a, b = all_sharded(a, b)
     if dtype is None:
-        return a, b, np.result_type(a.dtype, b.dtype)
+        return a, b, np.promote_types(a.dtype, b.dtype)
     dtype = checked_dtype(dtype)
     return a.astype(dtype, casting="same_kind", copy=False), b.astype(dtype, casting="same_kind", copy=False), dtype
 

@@ -13,7 +13,7 @@ from .array import ShardedArray
 from .creation import checked_shape
 from .drawing import Target
 from .indexing import take
-from .kernels import discrete, draws, samplers
+from .kernels import discrete, samplers
 from .kernels.compiler import ceil_div
 from .kernels.devices import checked_dtype, module_of, to_module
 from .kernels.elementwise import cast, contiguous
@@ -60,8 +60,9 @@ def _float_dtype(dtype: Any) -> np.dtype:
 
 
 def _parameter(value: Any, dtype: np.dtype) -> Operand:
-    operand = as_operand(value)
-    return operand.astype(dtype, casting="same_kind") if hasattr(operand, "astype") else dtype.type(operand)
+    return (
+        dtype.type(value) if type(value) in (int, float, bool) else as_operand(value).astype(dtype, casting="same_kind")
+    )
 
 
 def _check(holds: Any, message: str, error: type[Exception] = ValueError) -> None:
@@ -95,9 +96,9 @@ class Generator(Stream):
 
     def _sample(self, sampler: Sampler, size: Any, p: Operand, q: Operand, where: dict[str, Any]) -> Any:
         target = Target(self._owner, size, (p, q), **where)
-        parameters = target.blocks([sampler.parameter] * 2)
+        parameters = target.blocks()
         key = self._key_for(target, sampler.per_call)
-        return target.result(target.by_call(draws.draw_kernel(sampler), sampler.element, key, *parameters))
+        return target.result(target.by_call(sampler, key, *parameters))
 
     def _continuous(
         self, name: str, size: Any, dtype: np.dtype, scale: Any, where: dict[str, Any], order: str = "C"
@@ -110,14 +111,14 @@ class Generator(Stream):
         if order == "strided" and dtype != np.float32:
             raise TypeError('order="strided" is a float32 stream: pass dtype=np.float32')
         target = Target(self._owner, size, scale, **where)
-        parameters = target.blocks([dtype] * 2)
+        parameters = target.blocks()
         if order == "strided":
             key = self._key_for(target, 4, min(max(ceil_div(target.size, THREADS_PER_BLOCK), 1), self._grid))
-            block = target.by_call(draws.STRIDED_KERNEL, draws.strided_element, key)
+            block = target.by_call(None, key)
         else:
             sampler, unused = samplers.continuous(name, dtype, False), dtype.type(0)
             key = self._key_for(target, sampler.per_call)
-            block = target.by_call(draws.draw_kernel(sampler), sampler.element, key, unused, unused)
+            block = target.by_call(sampler, key, unused, unused)
         if scale:
             run_map(samplers.scaled, [block], [block, *parameters], in_place=True)
         return target.result(block)
@@ -211,7 +212,7 @@ class Generator(Stream):
 
     def _counts(self, element: Callable[..., int], size: Any, parameters: tuple, where: dict[str, Any]) -> Any:
         target = Target(self._owner, size, parameters, **where)
-        blocks = target.blocks([each.dtype for each in parameters])
+        blocks = target.blocks()
         return target.result(target.by_element(element, _INT64, self._key_for(target, 1), *blocks))
 
     @operation(rule="none")
@@ -280,9 +281,7 @@ class Generator(Stream):
                 found += step * (take(sums, found + (step - 1), mode="clip") <= unit)
             return found
         target, sampler = Target(self._owner, size, (), **where), samplers.continuous("uniform", _FLOAT64, False)
-        unit = target.by_call(
-            draws.draw_kernel(sampler), sampler.element, self._key_for(target, 2), *[np.float64(0)] * 2
-        )
+        unit = target.by_call(sampler, self._key_for(target, 2), *[np.float64(0)] * 2)
         return target.result(target.xp.asarray(target.xp.searchsorted(to_module(sums, target.xp), unit, "right")))
 
     @operation(rule="routing", waits=True)
@@ -308,14 +307,12 @@ class Generator(Stream):
         dtype, key = loaded_as(x.dtype), self._key_for(target, 4)
         block = contiguous(to_module(x, target.xp) if self._owner else x._resolved_block(), dtype)
         sampler, scale = samplers.dropout(dtype), dtype.type(1 / (1 - p) if p < 1 else 0)
-        block = target.by_call(draws.draw_kernel(sampler), sampler.element, key, dtype.type(p), scale, x=block)
+        block = target.by_call(sampler, key, dtype.type(p), scale, x=block)
         result = target.result(block if dtype == x.dtype else cast(block, x.dtype))
         if not return_mask:
             return result
         sampler = samplers.DROPOUT_MASK
-        return result, target.result(
-            target.by_call(draws.draw_kernel(sampler), sampler.element, key, *[np.float32(p)] * 2)
-        )
+        return result, target.result(target.by_call(sampler, key, *[np.float32(p)] * 2))
 
     @operation(rule="none")
     def key(self, size: Any) -> Key:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
-from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +14,12 @@ from .collectives.merging import Share, combiner, travels_with_header
 from .kernels.devices import Array
 from .kernels.exact import ExactSum
 from .kernels.operands import Axes, kept_shape
-from .kernels.reducer import Reducer
+from .kernels.reducer import Reducer, Tally
 from .kernels.states import Combine, alone
 from .kernels.terms import Term
 from .mesh import Mesh
 from .movement import move, moved
-from .pending import PendingTally, sharing_ranks, with_value
+from .pending import PendingSums, PendingTally, sharing_ranks, with_value
 from .primitive import Operand, block_in, layouts_of, mesh_of
 from .rules import Layout, catalog, infer
 
@@ -61,18 +60,26 @@ def plan_reduction(
     rule = catalog.reduction(op, tuple(len(layout.shape) for layout in layouts), axes, keepdims)
     inputs, output = infer(rule, *layouts)
     computed = output
-    largest = prod(output.largest_block)
-    input_bytes = dtype.itemsize * max(prod(layout.largest_block) for layout in inputs)
+    largest = output.largest_size
+    input_bytes = dtype.itemsize * max(layout.largest_size for layout in inputs)
     if len(sharing_ranks(output, rank)) > 1 and largest * usual_bytes > max(input_bytes, _SPARE_BYTES):
         # Few terms for each of many results: sending the terms costs less than sending tallies.
         inputs, computed = infer(rule._replace(whole=rule.reduced), *layouts)
     block_shape = np.broadcast_shapes(*(layout.block_shape(rank) for layout in inputs))
     call = f"{name} to {dtype} over axes {axes} of {', '.join(map(repr, inputs))}"
     ranks = sharing_ranks(computed, rank)
-    terms = max(prod(layout.largest_block) for layout in inputs) // max(prod(computed.largest_block), 1)
+    terms = max(layout.largest_size for layout in inputs) // max(computed.largest_size, 1)
     return Plan(
         inputs, block_shape, computed, output, computed.block_shape(rank), ranks, largest * full_bytes, terms, call
     )
+
+
+@lru_cache(maxsize=4096)
+def _plan_in_one_layout(
+    name: str, op: str, reducer: Reducer, keepdims: bool, rank: int, layout: Layout, operands: int
+) -> Plan:
+    sizes = reducer.full_bytes, reducer.usual_bytes
+    return plan_reduction(name, op, reducer.axes, keepdims, sizes, reducer.dtype, rank, *[layout] * operands)
 
 
 def plan_for(name: str, op: str, reducer: Reducer, keepdims: bool, mesh: Mesh, operands: Sequence[Operand]) -> Plan:
@@ -95,16 +102,25 @@ def combine_among(mesh: Mesh, call: str, ranks: Sequence[int]) -> Combine:
     return alone if len(ranks) == 1 else combiner(mesh._group, call, ranks, mesh._xp is not np)
 
 
+def _pending(plan: Plan, reducer: Reducer, mesh: Mesh, blocks: Sequence[Array]) -> PendingTally:
+    is_small, serial = travels_with_header(plan.full_bytes), mesh._group.next_serial()
+    if is_small or type(reducer) is not ExactSum or mesh._xp is not np:
+        share = Share(reducer, reducer.absorb(*blocks, full=is_small), plan.ranks, plan.full_bytes)
+        return PendingTally(plan.call, serial, share, plan.result_shape)
+    cascades = reducer.cascades(*blocks)
+    share = Share(
+        reducer, reducer.absorb(*blocks, full=False) if cascades is None else Tally(None), plan.ranks, plan.full_bytes
+    )
+    return PendingSums(plan.call, serial, share, plan.result_shape, cascades)
+
+
 def run(plan: Plan, reducer: Reducer, mesh: Mesh, blocks: Sequence[Array]) -> ShardedArray:
     if len(plan.ranks) == 1:
         block = reducer.reduce(*blocks)
     elif not reducer.can_absorb or (plan.terms >= reducer.eager_from and mesh._xp is np):
         block = reducer.reduce_among(combine_among(mesh, plan.call, plan.ranks), *blocks)
     else:
-        tally = reducer.absorb(*blocks, full=travels_with_header(plan.full_bytes))
-        share = Share(reducer, tally, plan.ranks, plan.full_bytes)
-        pending = PendingTally(plan.call, mesh._group.next_serial(), share, plan.result_shape)
-        return ShardedArray(mesh, plan.output, None, pending)
+        return ShardedArray(mesh, plan.output, None, _pending(plan, reducer, mesh, blocks))
     block = block.reshape(plan.result_shape)
     if plan.computed is not plan.output:
         block = move(mesh, block, plan.computed.resolved(), plan.output.resolved())
@@ -113,6 +129,16 @@ def run(plan: Plan, reducer: Reducer, mesh: Mesh, blocks: Sequence[Array]) -> Sh
 
 def reduce(name: str, op: str, reducer: Reducer, keepdims: bool, *operands: Operand) -> ShardedArray:
     """Reduces arrays that broadcast together. The result is `Partial(op)` where a reduced axis is sharded."""
+    a, b = operands[0], operands[-1]
+    if (
+        type(a) is type(b) is ShardedArray
+        and a._layout is b._layout
+        and a._mesh is b._mesh
+        and not (a._pending or b._pending)
+    ):
+        plan = _plan_in_one_layout(name, op, reducer, keepdims, a._mesh.rank, a._layout, len(operands))
+        if plan.inputs[0] is a._layout:
+            return run(plan, reducer, a._mesh, (a._block, b._block)[: len(operands)])
     mesh = mesh_of(operands)
     plan = plan_for(name, op, reducer, keepdims, mesh, operands)
     return run(plan, reducer, mesh, planned_blocks(plan, mesh, operands))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -11,6 +12,7 @@ from .array import ShardedArray
 from .kernels import terms
 from .kernels.devices import checked_dtype
 from .kernels.operands import Axes
+from .kernels.reducer import Reducer
 from .kernels.reducers import reducer_for, sum_dtype
 from .primitive import as_sharded, mesh_of
 from .reducing import checked_axes, exact_sum, reduce
@@ -60,7 +62,14 @@ def _with_one_more(a: ShardedArray, axes: Axes, term: Any, identity: int) -> Sha
     return concatenate([edge, a], axes[0]) if all(a.shape[axis] for axis in axes) else edge
 
 
+@lru_cache(maxsize=1024)
+def _plain_reducer(op: str, dtype: np.dtype, ndim: int, axis: int | None) -> Reducer:
+    return reducer_for(op, dtype, sum_dtype(dtype), checked_axes(axis, ndim))
+
+
 def _accumulated(op: str, a: Any, axis: Any, dtype: Any, out: Any, keepdims: bool, initial: Any, where: Any) -> Any:
+    if dtype is out is initial is None and where is True and (axis is None or type(axis) is int):
+        return reduce(op, op, _plain_reducer(op, a.dtype, a.ndim, axis), keepdims, a)
     a, mask = with_mask(a, where)
     axes, identity = checked_axes(axis, a.ndim), int(op == "prod")
     dtype = result_dtype(sum_dtype(a.dtype), dtype, out)

@@ -10,7 +10,7 @@ import numpy as np
 
 from .aliasing import about_to_write
 from .array import ShardedArray
-from .kernels.devices import Array, to_host
+from .kernels.devices import Array, as_unsigned, to_host
 from .mesh import Mesh
 from .movement import layout_of
 from .primitive import Operand, blocks_in, inferred, mesh_of
@@ -96,7 +96,10 @@ class Route:
         # The largest index, the complement of the least, and whether any is another rank's.
         own = np.full((len(blocks), 3), np.iinfo(np.int64).min)
         for ends, block, axis in zip(own, blocks, rows.axes) if counts else ():
-            high, low = int(block.max()), int(block.min())
+            if box[axis].start or (high := int(as_unsigned(block).max())) >= box[axis].stop:
+                high, low = int(block.max()), int(block.min())
+            else:
+                low = 0
             ends[:] = high, ~low, low < box[axis].start or high >= box[axis].stop
         call = f"indexing axes {rows.axes} of {rows.source} by {layout}"
         (merged,) = self._mesh._group.agree(call, [(own, np.maximum)])

@@ -12,12 +12,12 @@ from .aliasing import about_to_write
 from .array import ShardedArray
 from .indexing import Picked, index_entries
 from .kernels.binning import bins_of
-from .kernels.devices import Array, module_of
+from .kernels.devices import Array, as_unsigned, module_of
 from .kernels.scatter import bin_sums
 from .kernels.states import Combine, alone
 from .movement import moved
 from .pending import resolve, sharing_ranks, with_value
-from .primitive import as_sharded, block_in, inferred, mesh_of
+from .primitive import apply, as_sharded, block_in, inferred, mesh_of
 from .reducing import combine_among
 from .registry import operation
 from .routing import Route, Rows
@@ -121,9 +121,9 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0) -> ShardedArray:
         raise ValueError(f"bincount needs a 1-D array, and weights of the same length: got shape {x.shape}")
     if x.dtype.kind not in "biu" or (weights is not None and weights.dtype.kind == "c"):
         raise TypeError("bincount needs integer indices and real weights")
-    low, high = map(int, resolve(x.min(), x.max())) if x.size else (0, -1)
-    if low < 0 or length < 0:
-        raise ValueError(f"bincount's indices and minlength must not be negative: got {min(low, length)}")
+    high = int(apply(catalog.elementwise(1), as_unsigned, x).max()) if x.size else -1
+    if length < 0 or (x.dtype.kind == "i" and high > np.iinfo(x.dtype).max):
+        raise ValueError("bincount's indices and minlength must not be negative")
     dtype = _INTP if weights is None else np.dtype(np.float64)
     return _binned("bincount", x, weights, max(length, high + 1), dtype, lambda labels: labels)
 

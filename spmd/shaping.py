@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import accumulate
 from math import prod
 from typing import Any
@@ -36,7 +37,7 @@ def _reshaped(a: ShardedArray, shape: tuple[int, ...]) -> ShardedArray:
         whole = moved(a, layout.unsharded(range(a.ndim)))._block.reshape(shape)
         return moved(ShardedArray(mesh, Layout(shape, mesh.shape, []), whole), along_longest_axis(layout, shape))
     aligned, flat, recut, output = plan_reshape(layout, shape)
-    if max(prod(aligned.largest_block), prod(output.largest_block)) > 2 * prod(layout.largest_block) + _SMALL_BLOCK:
+    if max(aligned.largest_size, output.largest_size) > 2 * layout.largest_size + _SMALL_BLOCK:
         # A short first axis would leave the array to a few ranks, so each fetches its own elements.
         positions = global_indices(mesh, along_longest_axis(layout, shape))
         indices = [positions // prod(a.shape[axis + 1 :]) % length for axis, length in enumerate(a.shape)]
@@ -45,9 +46,14 @@ def _reshaped(a: ShardedArray, shape: tuple[int, ...]) -> ShardedArray:
     return ShardedArray(mesh, output, move(mesh, block, flat, recut).reshape(output.block_shape(mesh.rank)))
 
 
+@lru_cache(maxsize=1024)
+def _with_length_filled_in(old: tuple[int, ...], new: tuple[int, ...]) -> tuple[int, ...]:
+    return np.broadcast_to(0, old).reshape(new).shape
+
+
 @operation(np.reshape, rule="planned move")
 def reshape(a: ShardedArray, shape: Any, order: str = "C", *, copy: bool | None = None) -> ShardedArray:
-    shape = np.broadcast_to(0, a.shape).reshape(shape).shape
+    shape = _with_length_filled_in(a.shape, checked_shape(shape))
     if order == "F":
         return reshape(a.T, shape[::-1], copy=copy).T
     if order != "C":

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import accumulate, pairwise
-from typing import Any
+from itertools import accumulate, chain, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -14,15 +14,14 @@ from .aliasing import as_snapshot, ghost_of
 from .array import ShardedArray
 from .kernels.devices import Array, to_module
 from .movement import layout_of, move_mapped
-from .primitive import all_sharded, as_sharded
+from .primitive import all_sharded, as_sharded, mesh_of
 from .registry import operation, unsupported
 from .rules import Layout
+from .rules.grid import unravel
 from .rules.planner import Maps, Segment, is_local, unmoved
 from .shaping import broadcast_to, concatenate, ravel, reshape
 
 _MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
-#: For each axis and each of its pieces, the range of indices that it is to hold. They may lie outside the array.
-Spans = tuple[tuple[tuple[int, int], ...], ...]
 Widths = tuple[tuple[int, int], ...]
 
 
@@ -41,33 +40,50 @@ def _segments(target: int, start: int, stop: int, length: int, mode: str) -> Ite
         target, start = target + count, start + count
 
 
-def _extension(layout: Layout, spans: Spans, mode: str) -> tuple[Layout, Maps]:
-    cuts, maps = {}, []
-    for axis, (length, pieces) in enumerate(zip(layout.shape, spans)):
-        cuts[axis] = list(accumulate((stop - start for start, stop in pieces), initial=0))
-        if cuts[axis][-1] and not length and mode != "constant":
-            raise ValueError(f"can't extend empty axis {axis} using modes other than 'constant'")
-        listed = (_segments(target, *span, length, mode) for target, span in zip(cuts[axis], pieces))
-        maps.append(tuple(segment for segments in listed for segment in segments))
-    return layout.with_cuts(cuts), tuple(maps)
+class _Borders(NamedTuple):
+    layout: Layout
+    maps: Maps
+    #: What is left to a rank itself, in order: a box, and another box to copy or an axis and side for a constant.
+    fills: list[tuple[tuple, tuple | None, tuple[int, int]]]
+
+
+def _own_fills(start: int, stop: int, length: int, mode: str) -> Iterator[tuple[slice, slice | None, int]]:
+    """For a rank that holds indices `start` to `stop` of an extended axis, and has those inside the array."""
+    for side, (first, end) in enumerate([(start, min(stop, 0)), (max(start, length), stop)]):
+        if first >= end:
+            continue
+        if mode in ("constant", "edge"):
+            edge = side * (length - 1) - start
+            yield slice(first - start, end - start), slice(edge, edge + 1) if mode == "edge" else None, side
+            continue
+        for target, count, source, step in _segments(first - start, first, end, length, mode):
+            past = source - start + count * step
+            yield slice(target, target + count), slice(source - start, past if past >= 0 else None, step), side
 
 
 @lru_cache(maxsize=1024)
-def _bordered(layout: Layout, rank: int, widths: Widths, mode: str, every_piece: bool) -> tuple[Layout, Maps, Widths]:
-    """The move that adds borders to `every_piece` or only to the ends, and what it leaves this rank to fill."""
-    spans = []
-    for length, cuts, (before, after) in zip(layout.shape, layout.cuts, widths):
+def _bordered(layout: Layout, rank: int, widths: Widths, mode: str, every_piece: bool) -> _Borders:
+    """Adds borders to `every_piece`, or only to the ends. Along an axis that is not cut, a rank fills its own."""
+    coords, new_cuts, maps, fills = unravel(rank, layout.mesh), {}, [], []
+    for axis, (length, cuts, (before, after)) in enumerate(zip(layout.shape, layout.cuts, widths)):
+        if (before or after) and not length and mode != "constant":
+            raise ValueError(f"can't extend empty axis {axis} using modes other than 'constant'")
         if every_piece:
-            spans.append(tuple((start - before, stop + after) for start, stop in pairwise(cuts)))
+            spans = [(start - before, stop + after) for start, stop in pairwise(cuts)]
         else:
             inner = (-before if cut == 0 else cut + after * (cut == length) for cut in cuts[1:-1])
-            spans.append(tuple(pairwise([-before, *inner, length + after])))
-    coords = np.unravel_index(rank, layout.mesh)
-    own = [pieces[layout.piece(axis, coords)] for axis, pieces in enumerate(spans)]
-    beyond = [
-        (min(stop, 0) - min(start, 0), max(stop, n) - max(start, n)) for (start, stop), n in zip(own, layout.shape)
-    ]
-    return *_extension(layout, tuple(spans), mode), tuple(beyond) if mode in ("constant", "edge") else ()
+            spans = list(pairwise([-before, *inner, length + after]))
+        new_cuts[axis] = list(accumulate((stop - start for start, stop in spans), initial=0))
+        is_own = len(spans) == 1 or mode in ("constant", "edge")
+        listed = (
+            _segments(target, *span, length, "constant" if is_own else mode)
+            for target, span in zip(new_cuts[axis], spans)
+        )
+        maps.append(tuple(chain.from_iterable(listed)))
+        others = (slice(None),) * axis
+        for target, source, side in _own_fills(*spans[layout.piece(axis, coords)], length, mode) if is_own else ():
+            fills.append(((*others, target), source and (*others, source), (axis, side)))
+    return _Borders(layout.with_cuts(new_cuts), tuple(maps), fills)
 
 
 def _pairs(values: Any, ndim: int) -> np.ndarray:
@@ -92,16 +108,16 @@ def _with_borders(x: ShardedArray, width: Any, mode: str, constants: Any, every_
     if mode not in _MODES:
         raise unsupported(f"mode {mode!r}, unlike {', '.join(_MODES)},")
     mesh, source = x._mesh, layout_of(x)
-    target, maps, beyond = _bordered(source, mesh.rank, _widths(width, x.ndim), mode, every_piece)
+    target, maps, fills = _bordered(source, mesh.rank, _widths(width, x.ndim), mode, every_piece)
     block = move_mapped(mesh, x._block, source, target, maps)
     # Axis by axis, as in NumPy, so that a later axis has the last word in the corners.
-    for axis, (before, after) in enumerate(beyond):
-        lines, end = block.swapaxes(0, axis), block.shape[axis] - after
-        for side, (border, edge) in enumerate([(lines[:before], before), (lines[end:], end - 1)]):
-            if border.size and mode == "edge":
-                border[...] = lines[edge]
-            elif border.size:
-                border[...] = _constant(_pairs(constants, x.ndim)[axis, side], block.dtype, mesh._xp)
+    for border, origin, side in fills:
+        if origin:
+            block[border] = block[origin]
+        elif type(constants) is int and not constants:
+            block[border] = 0
+        else:
+            block[border] = _constant(_pairs(constants, x.ndim)[side], block.dtype, mesh._xp)
     return target, block
 
 
@@ -117,7 +133,7 @@ def halo(x: ShardedArray, width: Any, mode: str = "wrap", *, constant_values: An
 
     It is this rank's part of `np.pad(whole, width, mode)`, and `width` takes the same forms.
     """
-    (x,) = all_sharded(x)
+    mesh_of([x])
     return _with_borders(x, width, mode, constant_values, every_piece=True)[1]
 
 

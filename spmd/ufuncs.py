@@ -3,21 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from .aliasing import about_to_write
 from .array import ShardedArray
 from .guarantees import check_guarantee
-from .kernels.devices import checked_dtype, to_module
-from .kernels.elementwise import BlockFunction, block_function, cast, is_same_on_any_device
-from .primitive import Operand, all_sharded, apply, as_operand, blocks_for, checked_out, mesh_of
+from .kernels.devices import Array, checked_dtype, module_of, to_module
+from .kernels.elementwise import BlockFunction, block_function, cast, is_same_on_any_device, run_kernel
+from .kernels.formulas import clipped
+from .kernels.mapping import sliced
+from .kernels.threads import ELEMENTS_FOR_A_THREAD, in_threads, shares
+from .mesh import Mesh
+from .movement import layout_of, moved_parts
+from .primitive import (
+    Operand,
+    all_sharded,
+    apply,
+    as_operand,
+    block_in,
+    blocks_for,
+    checked_out,
+    inferred,
+    joined,
+    mesh_of,
+)
 from .registry import IMPLEMENTATIONS, operation, unsupported
-from .rules import catalog
+from .rules import Layout, catalog
 
 _UNSET: Any = object()
 _BOOL = np.dtype(bool)
+_RULES = [catalog.elementwise(count) for count in range(4)]
+_LARGE_BLOCK = 1 << 17
 
 
 def dtype_kind(operand: Operand) -> Any:
@@ -26,22 +45,65 @@ def dtype_kind(operand: Operand) -> Any:
     return kind if kind is float or kind is int or kind is complex else _BOOL if kind is bool else operand.dtype
 
 
+class _Loop(NamedTuple):
+    function: BlockFunction
+    dtype: np.dtype
+    is_portable: bool
+
+
 @lru_cache(maxsize=4096, typed=True)
-def _resolved(ufunc: np.ufunc, device: str, dtype: Any, casting: Any, *kinds: Any) -> tuple[BlockFunction, bool]:
+def _resolved(ufunc: np.ufunc, device: str, dtype: Any, casting: Any, *kinds: Any) -> _Loop:
     kinds += (None,) * (ufunc.nargs - len(kinds))
     asked: dict[str, Any] = (
         {} if dtype is None else {"signature": (None,) * ufunc.nin + (checked_dtype(dtype),) * ufunc.nout}
     )
-    loop = ufunc.resolve_dtypes(kinds, casting=casting, **asked)
-    function = block_function(ufunc, tuple(map(checked_dtype, loop)), device, dtype is None and casting == "same_kind")
-    return function, is_same_on_any_device(ufunc, loop[0])
+    loop = tuple(map(checked_dtype, ufunc.resolve_dtypes(kinds, casting=casting, **asked)))
+    function = block_function(ufunc, loop, device, dtype is None and casting == "same_kind")
+    return _Loop(function, loop[-1], is_same_on_any_device(ufunc, loop[0]))
 
 
-def _function(ufunc: np.ufunc, *details: Any) -> BlockFunction:
-    function, is_portable = _resolved(ufunc, *details)
-    if not is_portable:
+def _loop(ufunc: np.ufunc, *details: Any) -> _Loop:
+    loop = _resolved(ufunc, *details)
+    if not loop.is_portable:
         check_guarantee(f"numpy.{ufunc.__name__}", "layout")
-    return function
+    return loop
+
+
+def _call_into(function: BlockFunction, blocks: Sequence[Any], out: Array) -> None:
+    """spmd's own kernels use threads by themselves."""
+    if type(function) is np.ufunc and out.size >= 2 * ELEMENTS_FOR_A_THREAD:
+        slowest_first = sorted(range(out.ndim), key=lambda axis: -abs(out.strides[axis]))
+        if (boxes := shares(out.shape, slowest_first)) and not any(
+            each is not out and np.may_share_memory(each, out) for each in blocks
+        ):
+            in_threads(lambda box: function(*(sliced(each, out.shape, box) for each in blocks), out=(out[box],)), boxes)
+            return
+    function(*blocks, out=(out,))
+
+
+def _computed(loop: _Loop, mesh: Mesh, operands: Sequence[Operand], inputs: Sequence[Layout], output: Layout) -> Array:
+    """A large block. Where an operand only gains a border, as a shifted slice does, the rest is not copied."""
+    xp, shape = mesh._xp, output.block_shape(mesh.rank)
+    moving = [
+        index for index, each in enumerate(operands) if type(each) is ShardedArray and each._layout is not inputs[index]
+    ]
+    shifted = next(
+        (
+            index
+            for index in moving
+            if operands[index].shape == output.shape and operands[index].placements == output.placements
+        ),
+        None,
+    )
+    blocks = [None if index == shifted else block_in(mesh, *each) for index, each in enumerate(zip(operands, inputs))]
+    model = next((each for each in blocks if getattr(each, "shape", None) == shape), None)
+    out = xp.empty(shape, loop.dtype) if model is None or 0 in model.strides else xp.empty_like(model, loop.dtype)
+    if shifted is None:
+        _call_into(loop.function, blocks, out)
+        return out
+    for box, part in moved_parts(operands[shifted], output):
+        _call_into(loop.function, [part if each is None else sliced(each, shape, box) for each in blocks], out[box])
+    return out
 
 
 @operation(np.ufunc, guarantee="layout", rule=catalog.elementwise(2))
@@ -65,12 +127,16 @@ def ufunc_(
     if out is None:
         if where is not True:
             raise TypeError("where= needs out=, or the other elements would be left to chance")
-        function = _function(ufunc, mesh_of(operands).device, dtype, casting, *kinds)
-        return apply(catalog.elementwise(len(operands)), function, *operands)
+        mesh = mesh_of(operands)
+        loop = _loop(ufunc, mesh.device, dtype, casting, *kinds)
+        layouts, output = inferred(_RULES[len(operands)], mesh, operands)
+        if output.largest_size >= _LARGE_BLOCK and ufunc.nout == 1:
+            return ShardedArray(mesh, output, _computed(loop, mesh, operands, layouts, output))
+        return joined(mesh, output, loop.function(*map(block_in, (mesh,) * len(operands), operands, layouts)))
     out_kinds = [None if each is None else checked_out(each).dtype for each in out]
-    function = _function(ufunc, mesh_of([*out, *operands]).device, dtype, casting, *kinds, *out_kinds)
+    function = _loop(ufunc, mesh_of([*out, *operands]).device, dtype, casting, *kinds, *out_kinds).function
     if len(out) == 1 and where is True:
-        function(*blocks_for(out[0], operands), out=(out[0]._block,))
+        _call_into(function, blocks_for(out[0], operands), out[0]._block)
         return out[0]
     first = next(each for each in out if each is not None)
     *blocks, mask = blocks_for(first, [*operands, as_mask(where)])
@@ -80,7 +146,7 @@ def ufunc_(
     results = []
     for block, target in zip(computed if ufunc.nout > 1 else [computed], out):
         if target is first:
-            _write(first, block, mask)
+            _write(first._block, block, mask)
         else:
             whole = first._mesh._xp.broadcast_to(block, first._block.shape).copy()
             result = ShardedArray(first._mesh, first._layout, whole)
@@ -102,10 +168,10 @@ def _in_dtype(block: Any, dtype: np.dtype, xp: Any) -> Any:
     return block if block.dtype == dtype or (xp is np and dtype.kind not in "iu") else cast(block, dtype)
 
 
-def _write(target: ShardedArray, block: Any, mask: Any) -> None:
-    xp = target._mesh._xp
+def _write(target: Array, block: Any, mask: Any) -> None:
+    xp = module_of(target)
     block = _in_dtype(block, target.dtype, xp)
-    xp.copyto(target._block, block, casting="unsafe", **({} if mask is True else {"where": to_module(mask, xp)}))
+    xp.copyto(target, block, casting="unsafe", **({} if mask is True else {"where": to_module(mask, xp)}))
 
 
 @operation(np.copyto, rule=catalog.elementwise(2))
@@ -114,7 +180,21 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
     source_dtype = getattr(source, "dtype", None) or np.result_type(checked_out(dst).dtype, source)
     if not np.can_cast(source_dtype, checked_out(dst).dtype, casting):
         raise TypeError(f"cannot cast from {source_dtype} to {dst.dtype} according to the rule {casting!r}")
-    _write(dst, *blocks_for(dst, [source, as_mask(where)]))
+    if (
+        where is True
+        and type(source) is ShardedArray
+        and source.shape == dst.shape
+        and layout_of(source).largest_size >= _LARGE_BLOCK
+    ):
+        mesh, parts = mesh_of([dst, source]), moved_parts(source, layout_of(dst))
+        if len(parts) > 1 and mesh._xp.may_share_memory(source._block, dst._block):
+            parts = [(box, part.copy()) for box, part in parts]
+        about_to_write(dst)
+        for box, part in parts:
+            _write(dst._block[box], part, True)
+        return
+    block, mask = blocks_for(dst, [source, as_mask(where)])
+    _write(dst._block, block, mask)
 
 
 def written_to(out: Any, result: ShardedArray) -> ShardedArray:
@@ -173,6 +253,14 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: 
         low = None if type(low) is int and low <= limits.min else low
         high = None if type(high) is int and high >= limits.max else high
     if low is not None and high is not None:
+        operands = [result, as_operand(low), as_operand(high)]
+        dtype = np.result_type(*(getattr(each, "dtype", each) for each in operands))
+        if out is None and dtype.char in "fd":
+            return apply(
+                catalog.elementwise(3), partial(run_kernel, clipped, [dtype] * 4, mesh_of(operands)._xp), *operands
+            )
+        if out is None and dtype.kind in "iu" and type(low) is type(high) is int:
+            return apply(catalog.elementwise(1), lambda block: block.clip(low, high), result)
         result, low = np.maximum(result, low), None
     if low is None and high is None:
         return np.positive(result, out=out)

@@ -21,7 +21,7 @@ from spmd.kernels import (
 )
 from spmd.kernels.arithmetic import numpy_arithmetic
 from spmd.kernels.fingerprint import hash_kernel
-from spmd.kernels.formulas import FORMULAS, SHORTCUTS, conversion
+from spmd.kernels.formulas import FORMULAS, SHORTCUTS, clipped, conversion
 from spmd.kernels.gpu_loops import Reading
 from spmd.kernels.mapping import Counter, map_kernel
 from spmd.kernels.philox import Key
@@ -91,6 +91,7 @@ def elementwise_kernels():
                 (BOOL if dtype == C8 else dtype,) * getattr(np, name).nout,
                 (dtype, dtype.type)[: getattr(np, name).nin],
             )
+    yield map_kernel(clipped, (F4,), (F4, np.float32, F4))
     for source, target in [(F4, F8), (F8, F4), (F4, BOOL), (F4, I8), (F8, np.dtype("u8"))]:
         yield map_kernel(conversion(source, target), (target,), (source,))
     yield from (
@@ -141,7 +142,7 @@ def ufunc_kernels():
             if loop[0] in "fF" and ufunc.__name__ not in FORMULAS[loop[0]]:
                 dtypes = tuple(map(np.dtype, loop.replace("->", "")))
                 function = elementwise.block_function(ufunc, dtypes, "cuda", True)
-                if function.func is elementwise._run_kernel:
+                if function.func is elementwise.run_kernel:
                     yield map_kernel(function.args[0], dtypes[ufunc.nin :], dtypes[: ufunc.nin])
 
 

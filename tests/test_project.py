@@ -3,11 +3,10 @@
 import ast
 import re
 import runpy
-import subprocess
 import sys
 
 import pytest
-from jobs import ROOT, finished, spmd_run
+from jobs import ROOT, spmd_run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 WITH_CODE = [page for page in PAGES if "```python" in page.read_text()]
@@ -38,14 +37,18 @@ def test_the_table_of_operations_is_current():
 
 
 @pytest.mark.parametrize(
-    ("folder", "below"), [("kernels", ""), ("rules", ""), ("collectives", "kernels"), ("spmd", "kernels rules collectives")]
+    ("folder", "below"),
+    [("kernels", ""), ("rules", ""), ("collectives", "kernels"), ("spmd", "kernels rules collectives")],
 )
 def test_imports_point_down(folder, below):
     folders = {"kernels", "rules", "collectives", "launch"}
     for path in (ROOT / folder).glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom | ast.Import):
-                first, level = (getattr(node, "module", None) or node.names[0].name).split(".")[0], getattr(node, "level", 0)
+                first, level = (
+                    (getattr(node, "module", None) or node.names[0].name).split(".")[0],
+                    getattr(node, "level", 0),
+                )
                 if level == 2 or (folder == "spmd" and level and first in folders):
                     assert first in below.split(), (path, first)
                 elif not level:

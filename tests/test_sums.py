@@ -143,3 +143,10 @@ def test_sum_of_ten_million_matches_fsum():
         assert_same_bits(x.sum().gather(), np.float64(math.fsum(x.gather())))
 
     on_mesh(REAL_RANKS or 2, on_rank)
+
+
+@pytest.mark.parametrize("depth", [2, 3, 8])
+@pytest.mark.parametrize("kind", ["ordinary", "ties", "wide"])
+def test_many_short_sums(depth, kind):
+    array = values(0, (4200, depth), np.float64, kind)
+    check_on_ranks(lambda x, y: (x.sum(1), y.sum(0)), [by_integers(array, 1, False)] * 2, array, array.T.copy())

@@ -197,11 +197,14 @@ def test_local_map_under_rules(data, shape, seed):
     check_anywhere(data, ours, expected, array)
 
 
-def test_local_map_checks_the_blocks_on_all_ranks():
+def test_local_map_checks_the_blocks():
     def on_rank(mesh):
         x = spmd.ones(20, mesh=mesh)
         with pytest.raises(ValueError, match="the rule calls for"):
-            spmd.local_map(lambda a: a[mesh.rank == 0 :], x)
+            spmd.local_map(lambda a: a[1:], x)
+        if mesh.size > 1:
+            with pytest.raises(spmd.CollectiveError, match="a local_map of <lambda> that gave float32"):
+                spmd.local_map(lambda a: a.astype("f" if mesh.rank else "d"), x).gather()
         same = spmd.local_map(lambda a: a, x)
         same += 1
         assert float(x.sum()) == 20

@@ -25,7 +25,14 @@ def tables():
     rows = sorted([quoted(names), *group] for group, names in groups.items())
     ufuncs = {each for each in vars(np).values() if isinstance(each, np.ufunc) and not each.signature}
     lesser = [
-        [title, quoted(each.__name__ for each in ufuncs if any(loop[0] == code for loop in each.types) and not is_same_on_any_device(each, np.dtype(code)))]
+        [
+            title,
+            quoted(
+                each.__name__
+                for each in ufuncs
+                if any(loop[0] == code for loop in each.types) and not is_same_on_any_device(each, np.dtype(code))
+            ),
+        ]
         for title, code in (("real floats", "d"), ("complex numbers", "D"))
     ]
     return "\n\n".join(
