@@ -121,7 +121,7 @@ class Communicator:
             a = a.astype(checked_dtype(a.dtype), copy=False).reshape(a.shape or 1)
         except (TypeError, ValueError) as error:
             self._group.refuse(name, error)
-        return a, self._group.share(_described(name, "", a.dtype, ("any", *a.shape[1:]), on_gpu(a)), len(a))
+        return a, self._group.share_count(_described(name, "", a.dtype, ("any", *a.shape[1:]), on_gpu(a)), len(a))
 
     def _collect(self, outgoing: Sequence[Array], lengths: Sequence[int]) -> Array:
         own = outgoing[self.rank]
@@ -141,16 +141,14 @@ class Communicator:
             return None if own is None else (own.shape, checked_dtype(own.dtype).str, device_of(own))
 
         shape, dtype, device = self._group.share_outcome(f"broadcast(root={root})", describe)[root]
-        out = module_for(device).empty(shape, dtype)
-        if self.rank == root:
-            out[...] = as_plain_array(a)
+        out = as_plain_array(a) if self.rank == root else module_for(device).empty(shape, dtype)
         # A binomial tree: the ranks that have the array double in each round.
         distance = (self.rank - root) % self.size
         for step in (1 << level for level in range((self.size - 1).bit_length())):
             sends = [((self.rank + step) % self.size, out)] * (distance < step and distance + step < self.size)
             receives = [((self.rank - step) % self.size, out)] * (step <= distance < 2 * step)
             self._group.exchange(sends, receives, on_gpu(out))
-        return out
+        return out.astype(dtype, order="C") if self.rank == root else out
 
 
 def _reducible(a: Array, op: str) -> Array:

@@ -16,7 +16,7 @@ import numpy as np
 
 from ..kernels.devices import Array, module_of
 from .errors import CollectiveError, RankGoneError, by_rank, users_line
-from .transport import GOODBYE, HEADER_BYTES, Messages, Transport, partners
+from .transport import GOODBYE, HEADER_BYTES, PAYLOAD_BYTES, Messages, Transport, partners
 
 if TYPE_CHECKING:
     from .nccl import NcclTransport
@@ -181,6 +181,14 @@ class Group:
         self.agree(call)
         return self._gather(call, value)
 
+    def share_count(self, call: str, count: int) -> list[int]:
+        """Like `share`, but within the header where that has room."""
+        if 8 * self.size > PAYLOAD_BYTES:
+            return self.share(call, count)
+        counts = np.zeros(self.size, np.int64)
+        counts[self.rank] = count
+        return self.agree(call, [(counts, np.add)])[0].tolist()
+
     def share_outcome(self, call: str, attempt: Callable[[], Any]) -> list[Any]:
         """Like `share`, for a value that some ranks may fail to produce. Then all ranks raise that error."""
         own_error = None
@@ -217,7 +225,7 @@ class Group:
                 copies.append((array, landings[-1][1]))
         if log := active_log.get():
             log[-1].bytes += sum(array.nbytes for _, array in packed)
-        transport = (self.nccl or self._transport) if gpu else self._transport
+        transport: Any = (self.nccl or self._transport) if gpu else self._transport
         if packed or landings:
             (transport.exchange_from_gpu if gpu else transport.exchange)(packed, landings)
         for array, landing in copies:

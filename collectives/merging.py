@@ -19,7 +19,7 @@ from .group import Group
 from .transport import PAYLOAD_BYTES
 
 # A round of `reduce_pieces` works on about this many bytes, which then stay in the CPU's cache.
-_CPU_ROUND_BYTES = 1 << 19
+_CPU_ROUND_BYTES = 1 << 20
 _GPU_ROUND_BYTES = 1 << 28
 
 

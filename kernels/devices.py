@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from types import ModuleType
 from typing import Any
 
@@ -25,12 +26,24 @@ def module_for(device: str) -> ModuleType:
     return cupy
 
 
-def on_gpu(array: Array) -> bool:
-    return type(array) is not np.ndarray and type(array).__module__.startswith("cupy")
+@cache
+def _module_of_type(kind: type) -> ModuleType:
+    return module_for("cuda") if kind.__module__.startswith("cupy") else np
 
 
 def module_of(array: Array) -> ModuleType:
-    return module_for("cuda") if on_gpu(array) else np
+    return _module_of_type(array.__class__)
+
+
+def on_gpu(array: Array) -> bool:
+    return _module_of_type(array.__class__) is not np
+
+
+def is_same_view(a: Array, b: Array) -> bool:
+    def described(array: Array) -> tuple:
+        return array.shape, array.strides, array.dtype, array.data.ptr if on_gpu(array) else array.ctypes.data
+
+    return described(a) == described(b)
 
 
 def device_of(array: Array) -> str:

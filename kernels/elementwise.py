@@ -30,6 +30,8 @@ _FIXED_FOR_COMPLEX = _FIXED - {"multiply", "divide", "sqrt", "square", "reciproc
 
 
 def formula_for(name: str, dtype: np.dtype) -> Callable[..., Any] | None:
+    if name == "reciprocal" and dtype.kind in "iu":
+        return numpy_arithmetic(dtype)[name]  # That of zero is a cast of Inf.
     return FORMULAS.get(dtype.char.replace("e", "f"), {}).get(name)
 
 

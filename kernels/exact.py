@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from functools import partial, reduce
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -42,6 +43,8 @@ _FEW_ON_GPU = 8192
 _SHALLOW_ON_GPU = 4096
 # A term costs about this many times as much in a wide accumulator as in a cascade.
 _REDO_COST = 16
+# Picking one result's terms out of the rows costs about as much as a pass over this many results' terms.
+_GATHER_COST = 48
 _EAGER_TERMS = 1 << 16
 # With fewer terms for each result, threads would spend more on their own accumulators than they save.
 _TERMS_FOR_OWN_WORDS = 256
@@ -173,29 +176,43 @@ class ExactSum(Reducer):
 
     def cascades(self, *operands: Array) -> Array | None:
         """For many results on the CPU: a few doubles for each that hold its sum exactly, if there are such."""
-        if type(operands[0]) is not np.ndarray or self._division is Division.EACH:
-            return None
-        for fold in filter(None, (self.term.fold, self.term.careful)):
-            if not (states := fold_states(fold, self._real_operands(operands), self.axes))[0].any():
-                return states
-        return None
+        parts, careful = self._real_operands(operands), self.term.careful
+        states = fold_states(self.term.fold, parts, self.axes)
+        failed = np.flatnonzero(states[0])
+        if careful and len(failed) * _GATHER_COST > states.shape[1]:
+            states = fold_states(careful, parts, self.axes)
+        elif careful and len(failed):
+            chosen = np.unravel_index(failed, kept_shape(parts[0].shape, self.axes))
+            rows = [np.moveaxis(each, self.axes, range(-len(self.axes), 0))[chosen] for each in parts]
+            states[:, failed] = fold_states(careful, rows, tuple(range(1, rows[0].ndim)))
+        return None if len(failed) and states[0].any() else states
 
     def tally_of(self, cascades: Array) -> Tally:
         return ExactSum(elements(_FLOAT64), _FLOAT64, (0,)).absorb(cascades[1:], full=False)
 
-    def finish_cascades(self, stacked: Array) -> Array:
-        """The values of the ranks' `cascades`."""
-        fold = self.term.fold
-        values = finished(fold, self._cascade_finish(fold), stacked, self._divisor)
-        if len(undecided := np.flatnonzero(values != values)):
-            values[undecided] = self.finish(self.tally_of(stacked[..., undecided].reshape(-1, len(undecided))))
-        return values
+    def finish_cascades(self, combine: Combine, cascades: Array) -> Array:
+        fold, has_divisors = self.term.fold, not isinstance(self._divisor, int)
+
+        def finish_slice(stacked: Array) -> Array:
+            divisor: Any = stacked[0, -1].astype(_INT64) if has_divisors else self._divisor
+            values = finished(fold, self._cascade_finish(fold), stacked, divisor)
+            if len(undecided := np.flatnonzero(values != values)):
+                tally = self.tally_of(stacked[:, : fold.planes, undecided].reshape(-1, len(undecided)))
+                values[undecided] = self._rounded(tally, divisor[undecided] if has_divisors else divisor)
+            return values
+
+        return combine(np.vstack([cascades, np.ravel(self._divisor)]) if has_divisors else cascades, finish_slice)
 
     def finish(self, tally: Tally, first_row: int = 0) -> Array:
+        return self._rounded(
+            tally, self._divisor if isinstance(self._divisor, int) else self._divisor.reshape(-1)[first_row:]
+        )
+
+    def _rounded(self, tally: Tally, divisor: int | Array) -> Array:
         words, window = tally
-        out = module_of(words).empty(len(words), self._stored)
-        divisor = self._divisor if isinstance(self._divisor, int) else self._divisor.reshape(-1)[first_row:]
-        self._round.run(ceil_div(len(out), WARP), out, words, len(out), window, *divisor_arguments(divisor, out))
+        count = len(words)
+        out = module_of(words).empty(count, self._stored)
+        self._round.run(ceil_div(count, WARP), out, words, count, window, *divisor_arguments(divisor, out))
         return out
 
     def shaped(self, values: Array, shape: tuple[int, ...]) -> Array:

@@ -118,7 +118,7 @@ _sin32, _moderate_sin32 = sine(np.float32, 0)
 _cos32, _moderate_cos32 = sine(np.float32, 1)
 
 _REAL = {"maximum": maximum, "minimum": minimum, "fmax": fmax, "fmin": fmin}
-_COMPLEX = {
+_COMPLEX: dict[str, Callable[..., Any]] = {
     "multiply": complex_multiply,
     "square": complex_square,
     "divide": complex_divide,

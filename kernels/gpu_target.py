@@ -269,9 +269,11 @@ def _by_value(record: tuple[int, ...]) -> np.ndarray:
 def compile_kernel(kernel: Kernel) -> Callable[..., None]:
     records = [index for index, parameter in enumerate(kernel.parameters) if hasattr(parameter, "_fields")]
 
-    @cupy.memoize(for_each_device=True)
-    def loaded() -> Any:
-        name, code = build(kernel, cupy.cuda.Device().compute_capability)
+    current_device = cupy.cuda.runtime.getDevice
+
+    @cache
+    def loaded(device: int) -> Any:
+        name, code = build(kernel, cupy.cuda.Device(device).compute_capability)
         module = cupy.cuda.function.Module()
         module.load(code)
         return module.get_function(name)
@@ -281,6 +283,6 @@ def compile_kernel(kernel: Kernel) -> Callable[..., None]:
         for index in records:
             values[index] = _by_value(values[index])
         if blocks:
-            loaded()((blocks,), (BLOCK,), tuple(values))
+            loaded(current_device())((blocks,), (BLOCK,), tuple(values))
 
     return launch

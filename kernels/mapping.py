@@ -18,7 +18,7 @@ from .tiling import merge_loops
 
 _STRETCH = 512
 _SHORT_ROW = 16
-_MANY = 1 << 15
+_MANY, _MANY_ON_GPU = 1 << 15, 1 << 20
 
 #: For a function with a rare branch: a version without it, and a test for the arguments that need it.
 Shortcut = tuple[Callable[..., Any], Callable[..., bool]]
@@ -89,9 +89,16 @@ _LOOP = """def map_all({parameters}, walk, in_place):
                     {dense_targets} = usual({dense_values})
             {unstaging}
         else:
-            for index in range(lane(), count, lanes()):
+            done = 0
+            {in_fours}
+            for index in range(done + lane(), count, lanes()):
                 {targets} = function({values})
 """
+# A GPU thread loads for four elements before it computes any, which covers the memory's latency.
+_IN_FOURS = """while done + 128 <= count:
+                {loads}
+                {results}
+                done += 128"""
 _RARE_BRANCH = """is_rare = False
             for index in range(count):
                 is_rare |= needs_all({values})
@@ -108,6 +115,7 @@ def map_kernel(
     kinds: tuple[Any, ...],
     shortcut: Shortcut | None = None,
     is_long: bool = False,
+    in_fours: bool = False,
 ) -> Kernel:
     """An operand is an array of the given dtype, a `Counter`, or a scalar or NamedTuple of the given type."""
     names, types = list[str](), list[Parameter]()
@@ -125,7 +133,7 @@ def map_kernel(
             dense, strided = [*dense, f"{at} + index * {step}"], [*strided, f"{at} + index * {step}"]
             continue
         dense, strided = [*dense, f"dense{number}[index]"], [*strided, f"{at}[index * {step}]"]
-        buffer = f"private(np.{kind.type.__name__.replace('bool', 'bool_')}, {_STRETCH})"
+        buffer = f"private(np.{np.dtype(kind).type.__name__.replace('bool', 'bool_')}, {_STRETCH})"
         if number < len(outs):
             staging.append(f"staged{number} = count if in_place or {step} != 1 else 0")
             staging.append(f"dense{number} = {buffer} if staged{number} else {at}")
@@ -133,7 +141,12 @@ def map_kernel(
         else:
             staging.append(f"dense{number} = dense({buffer}, {at}, {step}, count)")
     dense_targets, dense_values = ", ".join(dense[: len(outs)]), ", ".join(dense[len(outs) :])
+    turns = [[each.replace("index", f"(done + lane() + {32 * turn})") for each in strided] for turn in range(4)]
+    held = [[f"held{turn}_{number}" for number in range(len(kinds))] for turn in range(4)]
+    loads = (f"{name} = {value}" for own, turn in zip(held, turns) for name, value in zip(own, turn[len(outs) :]))
+    results = (f"{', '.join(turn[: len(outs)])} = function({', '.join(own)})" for own, turn in zip(held, turns))
     source = _LOOP.format(
+        in_fours=_IN_FOURS.format(loads="; ".join(loads), results="; ".join(results)) if in_fours else "",
         parameters=", ".join(names),
         stretch=_STRETCH,
         locating="; ".join(locating),
@@ -188,12 +201,16 @@ def _launch(
             kinds.append(each)
         else:
             kinds.append(Counter if len(each) == 1 else each[2])
-            strides.append(each[0] if len(each) == 1 else _element_strides(*each[:2], each[2].itemsize, len(shape)))
+            strides.append(
+                each[0] if len(each) == 1 else _element_strides(each[0], each[1], each[2].itemsize, len(shape))
+            )
     if (found := _walk(shape, *strides)) is None:
         return None
     walk, walked = found[0], iter(found[1])
-    is_long = not gpu and walk.length >= _STRETCH and prod(shape) >= _MANY
-    kernel = map_kernel(function, tuple(kinds[:outs]), tuple(kinds[outs:]), shortcut, is_long)
+    is_long = walk.length >= _STRETCH and prod(shape) >= _MANY
+    kernel = map_kernel(
+        function, tuple(kinds[:outs]), tuple(kinds[outs:]), shortcut, is_long, gpu and prod(shape) >= _MANY_ON_GPU
+    )
     return kernel, walk, [None if isinstance(each, type) else next(walked) for each in formats]
 
 

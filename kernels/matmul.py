@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .devices import Array, module_of, on_gpu
+from .devices import Array, is_same_view, module_of, on_gpu
 from .elementwise import cast
 from .exact import ExactSum
 from .operands import loops_for, run_fold
@@ -51,13 +51,6 @@ def _products_at(level: int) -> int:
     return (level + 1) * (level + 2) // 2
 
 
-def _is_same_view(a: Array, b: Array) -> bool:
-    def described(array: Array) -> tuple:
-        return array.shape, array.strides, array.dtype, array.data.ptr if on_gpu(array) else array.ctypes.data
-
-    return described(a) == described(b)
-
-
 def _panels(a: Array, b: Array, panel: int, products: int) -> Iterator[tuple[Sliced, Sliced]]:
     """Stretches of the depth as doubles with axes (panels, batch, rows, panel)."""
     tuning, (batch, rows, depth), columns = _tuning(a), a.shape, b.shape[1]
@@ -65,7 +58,7 @@ def _panels(a: Array, b: Array, panel: int, products: int) -> Iterator[tuple[Sli
         tuning.elements // (batch * (rows + columns) * panel),
         4 * tuning.entries // (batch * rows * columns * products),
     )
-    step, start, same = max(min(fitting), 1) * panel, 0, _is_same_view(a, b)
+    step, start, same = max(min(fitting), 1) * panel, 0, is_same_view(a, b)
 
     def stretch(operand: Array) -> Sliced:
         values = cast(operand[..., start:stop], _FLOAT64)

@@ -43,6 +43,9 @@ class IntegerReducer(Reducer):
             return xp.full(kept_shape(array.shape, self.axes), identity, self.dtype)
         if on_gpu(array) and array.dtype.char in "fF":
             array = cast(array, self.dtype)  # CuPy would take subnormals for zero.
+        if on_gpu(array) and array.dtype.kind == "b" and array.size:
+            # CuPy's `max` and `min` of bytes are quicker than its `any` and `all`.
+            return getattr(array.view(np.uint8), _LOWERED[self._op])(self.axes).view(bool)
         return xp.asarray(getattr(array, self._op)(self.axes))
 
     def absorb(self, *operands: Array, full: bool) -> Tally:

@@ -108,8 +108,16 @@ def round_kernel(dtype: np.dtype, division: Division) -> Kernel:
         count = COUNTERS + window.high - window.low
         own = private(np.int64, MOST_WORDS)
         for output in range(team() * lanes() + lane(), outputs, teams() * lanes()):
-            for index in range(count):
-                own[index] = words[output * count + index]
-            out[output] = round_words(own, window.low, window.high, divisor_of(divisor, divisors, output))
+            row = words + output * count
+            # Most digits are zero. Two more above those that are not leave room for carries.
+            first, last = count - 1, COUNTERS
+            for index in range(COUNTERS, count):
+                first, last = min(first, index if row[index] else count), max(last, index if row[index] else 0)
+            length = max(min(last + 3, count) - first, 1)
+            own[0], own[1] = row[0], row[1]
+            for index in range(length):
+                own[COUNTERS + index] = row[first + index]
+            low = window.low + first - COUNTERS
+            out[output] = round_words(own, low, low + length, divisor_of(divisor, divisors, output))
 
     return Kernel(round_all, loaded_as(dtype), _INT64, int, Window, int, _INT64)

@@ -193,7 +193,21 @@ def _high_product(a: Number, b: Number) -> Number:
     a_high, b_high = a >> _HALF_WORD, b >> _HALF_WORD
     middle = wide_product(a_high, b) + (wide_product(a, b) >> _HALF_WORD)
     carried = (wide_product(a, b_high) + (middle & _LOW)) >> _HALF_WORD
-    return wide_product(a_high, b_high) + (middle >> _HALF_WORD) + carried
+    return a if b == _ZERO else wide_product(a_high, b_high) + (middle >> _HALF_WORD) + carried
+
+
+def _middle_of_short_product(a: Number, span: Number) -> Number:
+    """Bits 32 to 95, for a span under 2^32."""
+    return wide_product(a >> _HALF_WORD, span) + (wide_product(a, span) >> _HALF_WORD)
+
+
+def _high_short_product(a: Number, span: Number) -> Number:
+    return _middle_of_short_product(a, span) >> _HALF_WORD
+
+
+def _may_reject_short(words: Words, low: Number, span: Number) -> bool:
+    first, second = _long_words(words)
+    return min(_middle_of_short_product(first, span) & _LOW, _middle_of_short_product(second, span) & _LOW) == _ZERO
 
 
 def _may_reject(words: Words, low: Number, span: Number) -> bool:
@@ -202,12 +216,16 @@ def _may_reject(words: Words, low: Number, span: Number) -> bool:
 
 
 @cache
-def integers(dtype: np.dtype) -> Sampler:
-    """Lemire's method on 64 bits, for q values from p on. Both are uint64 and wrap, so a q of 0 stands for 2^64."""
+def integers(dtype: np.dtype, is_short: bool = False) -> Sampler:
+    """Lemire's method on 64 bits, for q values from p on. Both are uint64 and wrap, so a q of 0 stands for 2^64.
+
+    If q is from 1 to 2^32 - 1, it `is_short`, and the same values take fewer multiplications.
+    """
+    high_product = _high_short_product if is_short else _high_product
     kind, pick, is_truth = dtype.type, picking(2), dtype.kind == "b"
 
     def in_range(word: Number, low: Number, span: Number) -> Number:
-        value = low + (word if span == _ZERO else _high_product(word, span))
+        value = low + high_product(word, span)
         if is_truth:
             return value != _ZERO
         return kind(value)
@@ -221,4 +239,8 @@ def integers(dtype: np.dtype) -> Sampler:
             word = pick(_long_words(call_words(key, index >> 1, attempt)), index)
         return in_range(word, low, span)
 
-    return replace(_sampler(dtype, 2, np.uint64, _long_words, in_range), element=element, rejects=_may_reject)
+    return replace(
+        _sampler(dtype, 2, np.uint64, _long_words, in_range),
+        element=element,
+        rejects=_may_reject_short if is_short else _may_reject,
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,16 +15,34 @@ from .devices import Array, module_of
 from .digits import COUNTERS, MOST_WORDS, NAN_BITS, carry, deposit, power_of_two, rounding
 from .elementwise import contiguous
 from .exact import ExactSum
-from .intrinsics import WARP, Pointer, bits_of, float_from, lane, lanes, private, team, teams, wide_vectors
+from .intrinsics import (
+    BLOCK,
+    WARP,
+    Number,
+    Pointer,
+    bits_of,
+    float_from,
+    lane,
+    lanes,
+    private,
+    scratch,
+    sync_team,
+    team,
+    teams,
+    wide_vectors,
+)
 from .reducer import Tally
 from .terms import elements, loaded_as
 
 _INT64 = np.dtype(np.int64)
 _BELOW_FLOAT32_TIES = (1 << 28) - 1
 _COLUMNS = 512
+# Half a warp takes this many elements of a stretch at a time.
+_TILE = 16
+_WARPS, _TILE_SIZE, _PLACES = BLOCK // WARP, BLOCK * (_TILE + 1), 2 * BLOCK
 _CARRY_MASK = (1 << 24) - 1
 # A GPU needs about this many lines to be busy, so it cuts long ones into stretches.
-_GPU_LINES = 1 << 18
+_GPU_LINES = 1 << 17
 _SHORTEST_STRETCH = 256
 
 
@@ -73,7 +91,7 @@ def _first_state(copy: Pointer, start: Pointer, lines: _Lines) -> Cascade:
 
 
 @cache
-def scan_kernel(source: np.dtype, dtype: np.dtype, by_rows: bool = False) -> Kernel:
+def scan_kernel(source: np.dtype, dtype: np.dtype, walk: str = "lines") -> Kernel:
     """Each thread runs a cascade along a stretch. Where that leaves a prefix open, a wide accumulator catches up."""
     low, high = elements(source).window
     count = COUNTERS + high - low
@@ -97,30 +115,69 @@ def scan_kernel(source: np.dtype, dtype: np.dtype, by_rows: bool = False) -> Ker
             copy[index] = words[index]
         return round_words(copy, low, high, 1), state
 
+    def advance(progress: Any, value: Number, row: int, line: Any, lines: _Lines) -> Any:
+        """Progress is the prefix, its cascade, and how many of the line's values the wide accumulator has."""
+        _, state, deposited = progress
+        values, start, words, copy = line
+        total, errors, lost = add_to_levels(state[1], state[2], np.float64(value))
+        state = state[0] + lost, total, errors, 0.0, 0.0
+        prefix = total + errors
+        if is_narrow:  # noqa: SIM102 (only a plain `if` is settled at compile time)
+            # Storing rounds a second time, which is harmless unless the first rounding has made a tie.
+            if is_half or (errors != 0.0 and (bits_of(prefix) & _BELOW_FLOAT32_TIES) == 0):
+                prefix = round_sum(total, errors)
+        if state[0] != 0.0:
+            prefix = decide(state, 1.0)
+            if prefix != prefix:
+                if deposited == 0:
+                    load_start(words, start, lines)
+                while deposited <= row:
+                    deposit((words, 1, low, high, words), np.float64(values[deposited * lines.inner]), 0)
+                    deposited += 1
+                    if (deposited & _CARRY_MASK) == 0:
+                        carry(words, count)
+                prefix, state = exact_prefix(words, copy)
+        return prefix, state, deposited
+
     def scan_stretch(out: Pointer, values: Pointer, start: Pointer, lines: _Lines, length: int) -> None:
-        words, copy = private(np.int64, MOST_WORDS), private(np.int64, MOST_WORDS)
-        state = _first_state(copy, start, lines)
-        deposited = 0
+        line = values, start, private(np.int64, MOST_WORDS), private(np.int64, MOST_WORDS)
+        progress = 0.0, _first_state(line[3], start, lines), np.int64(0)
         for row in range(length):
-            total, errors, lost = add_to_levels(state[1], state[2], np.float64(values[row * lines.inner]))
-            state = state[0] + lost, total, errors, 0.0, 0.0
-            prefix = total + errors
-            if is_narrow:  # noqa: SIM102 (only a plain `if` is settled at compile time)
-                # Storing rounds a second time, which is harmless unless the first rounding has made a tie.
-                if is_half or (errors != 0.0 and (bits_of(prefix) & _BELOW_FLOAT32_TIES) == 0):
-                    prefix = round_sum(total, errors)
-            if state[0] != 0.0:
-                prefix = decide(state, 1.0)
-                if prefix != prefix:
-                    if deposited == 0:
-                        load_start(words, start, lines)
-                    while deposited <= row:
-                        deposit((words, 1, low, high, words), np.float64(values[deposited * lines.inner]), 0)
-                        deposited += 1
-                        if (deposited & _CARRY_MASK) == 0:
-                            carry(words, count)
-                    prefix, state = exact_prefix(words, copy)
-            out[row * lines.inner] = prefix
+            progress = advance(progress, values[row * lines.inner], row, line, lines)
+            out[row * lines.inner] = progress[0]
+
+    def scan_tiles(out: Pointer, values: Pointer, starts: Pointer, lines: _Lines) -> None:
+        """For a GPU and contiguous lines: a warp loads and stores its stretches together, through shared memory."""
+        in_block = team() % _WARPS * WARP
+        tile, places = (
+            scratch(np.float64, _TILE_SIZE) + in_block * (_TILE + 1),
+            scratch(np.int64, _PLACES) + 2 * in_block,
+        )
+        jobs, words, copy = lines.outer * lines.stretches, private(np.int64, MOST_WORDS), private(np.int64, MOST_WORDS)
+        for first in range(team() * WARP, jobs, teams() * WARP):
+            job = min(first + lane(), jobs - 1)
+            skipped = job % lines.stretches * lines.stretch
+            offset, length = job // lines.stretches * lines.depth + skipped, min(lines.stretch, lines.depth - skipped)
+            places[2 * lane()], places[2 * lane() + 1] = offset, length if first + lane() < jobs else 0
+            line = values + offset, starts + job * (COUNTERS + lines.high - lines.low), words, copy
+            progress = 0.0, _first_state(copy, line[1], lines), np.int64(0)
+            column, own = lane() & (_TILE - 1), tile + lane() * (_TILE + 1)
+            for row in range(0, lines.stretch, _TILE):
+                sync_team()
+                for turn in range(_TILE):
+                    other = 2 * turn + (lane() >> 4)
+                    if row + column < places[2 * other + 1]:
+                        tile[other * (_TILE + 1) + column] = values[places[2 * other] + row + column]
+                sync_team()
+                for index in range(min(_TILE, places[2 * lane() + 1] - row)):
+                    progress = advance(progress, own[index], row + index, line, lines)
+                    own[index] = progress[0]
+                sync_team()
+                for turn in range(_TILE):
+                    other = 2 * turn + (lane() >> 4)
+                    if row + column < places[2 * other + 1]:
+                        out[places[2 * other] + row + column] = tile[other * (_TILE + 1) + column]
+            sync_team()
 
     def scan(out: Pointer, values: Pointer, starts: Pointer, lines: _Lines) -> None:
         for job in range(team() * lanes() + lane(), lines.outer * lines.stretches * lines.inner, teams() * lanes()):
@@ -164,7 +221,9 @@ def scan_kernel(source: np.dtype, dtype: np.dtype, by_rows: bool = False) -> Ker
                             lines.depth,
                         )
 
-    return Kernel(scan_rows if by_rows else scan, loaded_as(dtype), source, _INT64, _Lines)
+    return Kernel(
+        {"lines": scan, "rows": scan_rows, "tiles": scan_tiles}[walk], loaded_as(dtype), source, _INT64, _Lines
+    )
 
 
 def exact_cumsum(array: Array, axis: int, dtype: np.dtype, earlier: Callable[[Tally], Tally] | None = None) -> Array:
@@ -187,8 +246,9 @@ def exact_cumsum(array: Array, axis: int, dtype: np.dtype, earlier: Callable[[Ta
             words[:, 0] = starts.widened(window).words.reshape(outer, inner, -1)
         starts = Tally(words.cumsum(axis=1), window)
     out = xp.empty(values.shape, loaded_as(dtype))
+    walk = "rows" if xp is np and inner >= 8 else "tiles" if xp is not np and inner == 1 else "lines"
     lines = _Lines(outer, depth, inner, stretch, stretches, *(starts.window if starts else (0, 0)))
-    scan_kernel(source, dtype, xp is np and inner >= 8).run(
+    scan_kernel(source, dtype, walk).run(
         ceil_div(outer * stretches * inner, WARP), out, values, starts.words if starts else out, lines
     )
     with np.errstate(over="ignore"):

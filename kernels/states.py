@@ -14,7 +14,7 @@ from .compiler import Kernel, ceil_div
 from .devices import Array, module_of, on_gpu
 from .fold import Finish, Fold, state_memory
 from .intrinsics import BLOCK, WARP, Pointer, lane, lanes, team, teams, wide_vectors
-from .operands import Axes, kept_shape, readable_pieces, run_fold, shares_of
+from .operands import Axes, divisor_arguments, kept_shape, readable_pieces, run_fold, shares_of
 from .threads import in_threads
 from .tiling import Tiling
 
@@ -81,10 +81,12 @@ def merge_kernel(fold: Fold, finish: Finish) -> Kernel:
     return Kernel(merge_all, finish.dtype, fold.state_dtype, _Stack, int, np.dtype(np.int64))
 
 
-def _merge_groups(fold: Fold, finish: Finish, out: Array, states: Array, group: int, divisor: int) -> Array:
+def _merge_groups(fold: Fold, finish: Finish, out: Array, states: Array, group: int, divisor: int | Array) -> Array:
     parts, _, outputs = states.shape
     stack = _Stack(parts, group, outputs, *(stride // states.itemsize for stride in states.strides))
-    merge_kernel(fold, finish).run(ceil_div(ceil_div(parts, group) * outputs, WARP), out, states, stack, divisor, out)
+    merge_kernel(fold, finish).run(
+        ceil_div(ceil_div(parts, group) * outputs, WARP), out, states, stack, *divisor_arguments(divisor, out)
+    )
     return out
 
 
@@ -97,7 +99,7 @@ def _few_parts(fold: Fold, states: Array) -> Array:
     return states
 
 
-def finished(fold: Fold, finish: Finish, states: Array, divisor: int = 1) -> Array:
+def finished(fold: Fold, finish: Finish, states: Array, divisor: int | Array = 1) -> Array:
     """One result for each output of states with axes (parts, planes, outputs), of any strides."""
     out, states = module_of(states).empty(states.shape[2], finish.dtype), _few_parts(fold, states)
     return _merge_groups(fold, finish, out, states, len(states), divisor)

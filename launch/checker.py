@@ -183,7 +183,7 @@ class Checker:
             ours, theirs = _common_tails(ours, theirs) if not other.failure else ([], [])
         in_any_order = one.trace.records_by_id and one.setups != other.setups
         parting = first_parting(ours, theirs, in_any_order, both_whole=not (one.failure or other.failure))
-        return parting and parting._replace(index=parting.index + len(one.trace.events) - len(ours))
+        return parting and parting._replace(position=parting.position + len(one.trace.events) - len(ours))
 
     def _report(self, runs: list[Run], pairs: list[tuple[Run, Run]]) -> Report:
         partings = [(parting, one, other) for one, other in pairs if (parting := self._parting(one, other))]
@@ -195,10 +195,10 @@ class Checker:
             )
             partings += [(split, run, run)] if (split := next(splits, None)) else []
             run.verdict = "failed" if run.failure else "reference" if run is runs[0] else "same"
-        for parting, _, other in sorted(partings, key=lambda each: -each[0].index):
-            other.verdict = f"differs at operation {parting.index + 1}"
+        for parting, _, other in sorted(partings, key=lambda each: -each[0].position):
+            other.verdict = f"differs at operation {parting.position + 1}"
         if partings:
-            return Report(DIVERGED, runs, self._described(*min(partings, key=lambda each: each[0].index)))
+            return Report(DIVERGED, runs, self._described(*min(partings, key=lambda each: each[0].position)))
         if failed := next((run for run in runs if run.failure), None):
             return Report(FAILED, runs, problem=f"The run on {failed.label} failed: {failed.failure}")
         if not any(event.values for event in runs[-1].trace.events):

@@ -105,12 +105,9 @@ class Tracer:
         block, shape, box, ids = part
         place = [[each.start, each.stop] for each in box]
         if self._orders.dump and tuple(self._orders.dump) == (key, role):
-            arrays = {"block": to_host(block), "starts": [start for start, _ in place]}
-            np.savez(
-                Path(self._orders.folder, f"{self._rank}.npz"),
-                **arrays,
-                **({} if ids is None else {"ids": to_host(ids)}),
-            )
+            arrays: dict[str, Any] = {"block": to_host(block), "starts": [start for start, _ in place]}
+            arrays |= {} if ids is None else {"ids": to_host(ids)}
+            np.savez(Path(self._orders.folder, f"{self._rank}.npz"), **arrays)
             self._is_done = True
         if ids is not None:
             return [_kind(block.dtype, ("rows", *shape[1:])), self._rank, rows_hash(block, ids), None, None]

@@ -100,7 +100,7 @@ def _is_whole(described: list[Any]) -> bool:
 class Parting(NamedTuple):
     """The first event at which two lists differ. Without a `role`, they call different operations."""
 
-    index: int
+    position: int
     ours: Event | None
     theirs: Event | None
     role: str | None
@@ -156,7 +156,7 @@ def differences(a: np.ndarray, b: np.ndarray, ids: np.ndarray | None) -> dict[st
     if not differs.any():
         return None
     index = [int(each) for each in np.unravel_index(differs.argmax(), a.shape)]
-    first, second = a[*index, ...], b[*index, ...]
+    first, second = np.asarray(a[tuple(index)]), np.asarray(b[tuple(index)])
     ulps = None
     if a.dtype.kind in "fc" and not np.isnan([first, second]).any():
         ulps = max(abs(_ordinal(p) - _ordinal(q)) for p, q in ((first.real, second.real), (first.imag, second.imag)))
@@ -186,8 +186,8 @@ def load_baseline(path: Path) -> Trace:
         if (stored["format"], stored["version"]) == (BASELINE_FORMAT, BASELINE_VERSION):
             return Trace(
                 [
-                    Event(*head, {role: Value(*each) for role, each in values.items()})
-                    for *head, values in stored["events"]
+                    Event(key, name, line, {role: Value(*each) for role, each in values.items()})
+                    for key, name, line, values in stored["events"]
                 ]
             )  # type: ignore[misc]
     except (ValueError, KeyError, TypeError, AttributeError):

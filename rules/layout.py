@@ -94,6 +94,10 @@ class Layout:
         return cls(shape, mesh, [Shard(0)] * len(mesh), [cuts, *[None] * (len(shape) - 1)])
 
     def __repr__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
         is_even = all(cuts == even_cuts(cuts[-1], len(cuts) - 1) for cuts in self.cuts)
         return f"Layout({self.shape}, {self.mesh}, {list(self.placements)}{'' if is_even else f', cuts={self.cuts}'})"
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 from typing import TYPE_CHECKING, Any
 
@@ -40,7 +40,7 @@ def _whole_ghost(shape: tuple[int, ...]) -> np.ndarray:
 
 def _overlap(one: np.ndarray, other: np.ndarray) -> bool:
     with suppress(np.exceptions.TooHardError):
-        return np.shares_memory(one, other, max_work=10_000)
+        return np.shares_memory(one, other, max_work=10_000)  # type: ignore[arg-type]
     return True
 
 
@@ -182,6 +182,8 @@ def about_to_write(array: ShardedArray) -> None:
 
 def writing_back(array: ShardedArray) -> Callable[[ShardedArray], None] | None:
     """For a snapshot that an index has just given: a function that assigns to the same place."""
-    origin = array._storage and array._storage.origin
-    base = origin[0]() if origin and array._storage and array._ghost is array._storage.extent else None
-    return None if origin is None or base is None else lambda values: base.__setitem__(origin[1], values)
+    storage = array._storage
+    if not (storage and storage.origin) or array._ghost is not storage.extent:
+        return None
+    base, key = storage.origin[0](), storage.origin[1]
+    return None if base is None else partial(base.__setitem__, key)

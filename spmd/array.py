@@ -101,9 +101,9 @@ class ShardedArray:
     __array_priority__ = 1000
     __hash__ = None  # type: ignore[assignment]
 
-    def __init__(self, mesh: Mesh, layout: Layout, block: Array, pending: Pending | None = None) -> None:
+    def __init__(self, mesh: Mesh, layout: Layout, block: Array, pending: Pending | Stale | None = None) -> None:
         self._mesh, self._layout, self._block = mesh, layout, block
-        self._pending: Pending | Stale | None = pending
+        self._pending = pending
         self._storage: Storage | None = None
         self._stream: Any = None
         #: Whether NumPy would have given a scalar, if there are no axes.

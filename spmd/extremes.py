@@ -159,7 +159,7 @@ def argmin(a: ShardedArray, axis: Any = None, out: Any = None, *, keepdims: bool
     return _arg_extreme("min", a, axis, out, keepdims)
 
 
-def _without_nan(a: ShardedArray, axis: Any, worst: float) -> ShardedArray:
+def _without_nan(a: ShardedArray, axis: Any, worst: float) -> Any:
     if a.dtype.kind not in "fc" or not a.size:
         return a
     is_nan: Any = np.isnan(a)

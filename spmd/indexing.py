@@ -16,6 +16,7 @@ from .primitive import Operand, all_sharded, as_operand, as_sharded, block_in
 from .registry import operation
 from .routing import Rows, assign, fetch
 from .rules import Layout, Shard
+from .rules.grid import unravel
 from .shaping import ravel
 from .shifting import flipped
 from .slicing import assign_selection, fitted, forward_view, select, spelled_out
@@ -68,7 +69,8 @@ def _joined_rows(like: ShardedArray, ndim: int, blocks: list[Array]) -> list[Sha
     counts = np.zeros(len(layout.cuts[0]) - 1, np.int64)
     counts[layout.piece(0, mesh.coords)] = len(blocks[0])
     if len(counts) > 1:
-        (counts,) = mesh._group.agree(f"a selection from {layout}", [(counts, np.maximum)])
+        by_rank = mesh._group.share_count(f"a selection from {layout}", len(blocks[0]))
+        counts[[layout.piece(0, unravel(rank, mesh.shape)) for rank in range(mesh.size)]] = by_rank
     output = layout.with_axes([0, *range(ndim, like.ndim)]).with_cuts({0: [*accumulate(counts.tolist(), initial=0)]})
     return [ShardedArray(mesh, output, block) for block in blocks]
 
@@ -184,7 +186,7 @@ def _along_axis(a: ShardedArray, indices: ShardedArray, axis: int) -> tuple:
         raise IndexError("`indices` must be an integer array")
     if a.ndim != indices.ndim:
         raise ValueError("`indices` and `arr` must have the same number of dimensions")
-    key = list(np.ogrid[tuple(slice(1 if each == axis else length) for each, length in enumerate(a.shape))])
+    key: list[Any] = list(np.ogrid[tuple(slice(1 if each == axis else length) for each, length in enumerate(a.shape))])
     key[axis] = indices
     return tuple(key)
 

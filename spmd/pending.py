@@ -66,7 +66,7 @@ class PendingSums(PendingTally):
     def settle(self, array: ShardedArray) -> None:
         group, summing = array._mesh._group, cast(ExactSum, self.share.reducer)
         if not group.agree(self.call, [(np.array([self.cascades is None]), np.logical_or)], self.serial)[0][0]:
-            values = combine_agreed(group, self.call, self.share.ranks)(self.cascades, summing.finish_cascades)
+            values = summing.finish_cascades(combine_agreed(group, self.call, self.share.ranks), self.cascades)
             return _fill(array, summing.shaped(values, self.shape))
         if self.cascades is not None:
             self.share, self.cascades = self.share._replace(tally=summing.tally_of(self.cascades)), None

@@ -105,7 +105,8 @@ class Generator(Stream):
     ) -> Any:
         if order == "C" and all(isinstance(each, np.generic) for each in scale):
             sampler = samplers.continuous(name, dtype, bool(scale))
-            return self._sample(sampler, size, *(scale or [dtype.type(0)] * 2), where)
+            p, q = scale or [dtype.type(0)] * 2
+            return self._sample(sampler, size, p, q, where)
         if order not in ("C", "strided"):
             raise ValueError(f'order must be "C" or "strided", not {order!r}')
         if order == "strided" and dtype != np.float32:
@@ -194,7 +195,12 @@ class Generator(Stream):
             raise TypeError(f"Unsupported dtype {dtype!r} for integers")
         ends = (as_operand(end) for end in ((0, low) if high is None else (low, high)))
         low, high = (
-            int(end) if np.isscalar(end) else end if end.dtype.kind in "iu" else end.astype(_INT64) for end in ends
+            int(end)
+            if not getattr(end, "ndim", 0) and type(end) is not ShardedArray
+            else end
+            if end.dtype.kind in "iu"
+            else end.astype(_INT64)
+            for end in ends
         )
         least, most = (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
         _check(low >= least, f"low is out of bounds for {dtype}")
@@ -203,7 +209,13 @@ class Generator(Stream):
             _check(low <= high if endpoint else low < high, "low > high" if endpoint else "low >= high")
         with np.errstate(over="ignore"):
             span = _wrapped(high) - _wrapped(low) + np.uint64(endpoint)
-        return self._sample(samplers.integers(dtype), size, _wrapped(low), span, where)
+        return self._sample(
+            samplers.integers(dtype, isinstance(span, np.generic) and 0 < int(span) < 1 << 32),
+            size,
+            _wrapped(low),
+            span,
+            where,
+        )
 
     @operation(rule="none")
     def bernoulli(self, p: Any = 0.5, size: Any = None, **where: Any) -> Any:

@@ -45,7 +45,7 @@ def result_dtype(default: np.dtype, dtype: Any, out: Any) -> np.dtype:
     return default if dtype is None else checked_dtype(dtype)
 
 
-def readable_as(a: ShardedArray, dtype: np.dtype) -> ShardedArray:
+def readable_as(a: Any, dtype: np.dtype) -> ShardedArray:
     """Casts only where the kernels cannot read `a` for results of `dtype`, so a narrower float loses nothing."""
     source = a.dtype.kind
     if source == dtype.kind or (source in "biu" and dtype.kind in "iuf"):
@@ -53,7 +53,7 @@ def readable_as(a: ShardedArray, dtype: np.dtype) -> ShardedArray:
     return a.astype(np.result_type(a.dtype, dtype) if dtype.kind == "c" else dtype)
 
 
-def _with_one_more(a: ShardedArray, axes: Axes, term: Any, identity: int) -> ShardedArray:
+def _with_one_more(a: ShardedArray, axes: Axes, term: Any, identity: int) -> Any:
     """Each result's elements also hold `term`, so that it is not rounded apart from them."""
     edge = np.full_like(
         a, identity, shape=[int(axis == axes[0]) or max(n, axis in axes) for axis, n in enumerate(a.shape)]

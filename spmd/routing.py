@@ -114,8 +114,8 @@ class Route:
 
     def _connect(self, rows: Rows, indices: list[Array]) -> list[Array]:
         mesh, xp = self._mesh, self._mesh._xp
-        places = np.zeros([mesh.shape[axis] for axis in rows.routed], np.min_scalar_type(len(self._ranks)))
-        places.flat = np.arange(len(self._ranks))
+        count = len(self._ranks)
+        places = np.arange(count, dtype=np.min_scalar_type(count)).reshape([mesh.shape[axis] for axis in rows.routed])
         by_axis = [rows.routed.index(mesh_axis) for axis in rows.axes for mesh_axis in rows.source.sharded_by[axis]]
         piece: Array = 0
         for axis, index in zip(rows.axes, indices):

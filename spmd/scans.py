@@ -56,7 +56,7 @@ def _scanned(a: ShardedArray, axis: int, dtype: np.dtype) -> ShardedArray:
 
 
 @operation(np.cumsum, (np.add, "accumulate"), rule="prefix scan", waits=True)
-def cumsum(a: ShardedArray, axis: int | None = None, dtype: Any = None, out: Any = None) -> ShardedArray:
+def cumsum(a: Any, axis: int | None = None, dtype: Any = None, out: Any = None) -> ShardedArray:
     if axis is None or not a.ndim:
         a, axis = a if a.ndim == 1 else ravel(a), axis or 0
     dtype = result_dtype(sum_dtype(a.dtype), dtype, out)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from .array import ShardedArray
+from .creation import full_like
 from .kernels import terms
 from .pending import resolve
 from .primitive import all_sharded, as_sharded
@@ -15,6 +16,7 @@ from .products import contract
 from .reducing import checked_axes, exact_sum
 from .reductions import counted, mean, mean_dtype, nanmean, numbers_in, result_dtype, sum_, with_mask
 from .registry import operation
+from .ufuncs import where as choose
 from .ufuncs import written_to
 from .views import expand_dims, parts_of, squeeze
 
@@ -128,7 +130,7 @@ def nanaverage(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool 
     The weights broadcast against `a`, or have the shape of `axis` alone as in `np.average`.
     """
     if weights is None:
-        return nanmean(*all_sharded(a), axis, keepdims=keepdims)
+        return nanmean(all_sharded(a)[0], axis, keepdims=keepdims)
     a, weights = all_sharded(a, weights)
     axes, dtype = checked_axes(axis, a.ndim), _average_dtype(a, weights)
     if axis is not None and weights.ndim == len(axes) < a.ndim:
@@ -136,8 +138,8 @@ def nanaverage(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool 
     if np.broadcast_shapes(a.shape, weights.shape) != a.shape:
         raise ValueError(f"weights of shape {weights.shape} do not broadcast to shape {a.shape}")
     if dtype.kind == "c":
-        weights = np.where(a == a, weights, 0)
-        weighted = contract(np.where(a == a, a, 0), weights, axes, keepdims, dtype)
+        a, weights = (choose(a == a, each, 0) for each in (a, weights))
+        weighted = contract(a, weights, axes, keepdims, dtype)
         return weighted / sum_(weights, axes, dtype, None, keepdims)
     weighted = exact_sum("nanaverage", terms.products_unless_nan(dtype), dtype, axes, keepdims, a, weights)
     counting = terms.of_floats(terms.weight_unless_nan, dtype, 2)
@@ -163,5 +165,5 @@ def reduction_grad(op: str, x: ShardedArray, out_grad: Any, axis: Any = None, ke
         gradient = gradient / counted(x, True, axes, True)
     elif op != "sum":
         is_extreme = (x == getattr(x, op)(axes, keepdims=True)) | (x != x)
-        gradient = np.where(is_extreme, gradient / is_extreme.sum(axes, keepdims=True).astype(dtype), 0)
-    return np.full_like(x, gradient, dtype)
+        gradient = choose(is_extreme, gradient / is_extreme.sum(axes, keepdims=True).astype(dtype), 0)
+    return full_like(x, gradient, dtype)

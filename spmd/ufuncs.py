@@ -11,7 +11,7 @@ import numpy as np
 from .aliasing import about_to_write
 from .array import ShardedArray
 from .guarantees import check_guarantee
-from .kernels.devices import Array, checked_dtype, module_of, to_module
+from .kernels.devices import Array, checked_dtype, is_same_view, module_of, on_gpu, to_module
 from .kernels.elementwise import BlockFunction, block_function, cast, is_same_on_any_device, run_kernel
 from .kernels.formulas import clipped
 from .kernels.mapping import sliced
@@ -171,6 +171,11 @@ def _in_dtype(block: Any, dtype: np.dtype, xp: Any) -> Any:
 def _write(target: Array, block: Any, mask: Any) -> None:
     xp = module_of(target)
     block = _in_dtype(block, target.dtype, xp)
+    if on_gpu(block) and xp.may_share_memory(target, block):
+        # CuPy's copy would race. `x[1:] += v` ends by assigning a view to itself.
+        if is_same_view(target, block):
+            return
+        block = block.copy()
     xp.copyto(target, block, casting="unsafe", **({} if mask is True else {"where": to_module(mask, xp)}))
 
 
@@ -197,7 +202,7 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
     _write(dst._block, block, mask)
 
 
-def written_to(out: Any, result: ShardedArray) -> ShardedArray:
+def written_to(out: Any, result: Any) -> ShardedArray:
     """The `result` of an operation that takes `out=`."""
     if out is None:
         return result
@@ -242,6 +247,13 @@ def where(condition: Any, x: Any = _UNSET, y: Any = _UNSET) -> Any:
     return apply(catalog.elementwise(3), choose, *operands)
 
 
+def _clips_alike(dtype: np.dtype, low: Any, high: Any, x: Any) -> bool:
+    """Whether the array library's own `clip` meets no pair of zeros, and flushes no subnormal."""
+    if not {type(low), type(high)} <= {int, float}:
+        return False
+    return dtype.kind in "iu" or (dtype.kind == "f" and x.device == "cpu" and dtype.type(low) != 0 != dtype.type(high))
+
+
 @operation(np.clip)
 def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None) -> Any:
     """`minimum(maximum(a, low), high)`."""
@@ -255,12 +267,12 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: 
     if low is not None and high is not None:
         operands = [result, as_operand(low), as_operand(high)]
         dtype = np.result_type(*(getattr(each, "dtype", each) for each in operands))
+        if out is None and _clips_alike(dtype, low, high, result):
+            return apply(catalog.elementwise(1), lambda block: block.clip(low, high), result)
         if out is None and dtype.char in "fd":
             return apply(
                 catalog.elementwise(3), partial(run_kernel, clipped, [dtype] * 4, mesh_of(operands)._xp), *operands
             )
-        if out is None and dtype.kind in "iu" and type(low) is type(high) is int:
-            return apply(catalog.elementwise(1), lambda block: block.clip(low, high), result)
         result, low = np.maximum(result, low), None
     if low is None and high is None:
         return np.positive(result, out=out)

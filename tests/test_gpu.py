@@ -225,3 +225,22 @@ def test_ranks_that_share_a_gpu_go_through_mpi(tmp_path):
         spmd.print(x.mesh._group.nccl, x.T.redistribute(None).sum(0), x.max())
     """
     assert spmd_run("-n", 2, script(tmp_path, body)).stdout == "None [1. 5. 9.] 5.0\n"
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("kind", ["ordinary", "wide"])
+def test_large_arrays_give_the_cpus_bits(dtype, kind):
+    def run(x):
+        return (
+            np.exp(x),
+            np.sin(x[:, 1:]),
+            x * x[0],
+            x.cumsum(),
+            x.cumsum(1),
+            x.cumsum(0),
+            x.sum(0),
+            (x > 4).any(),
+            (x > 3).any(1),
+        )
+
+    on_both(run, values(0, (1100, 1237), dtype, kind))

@@ -70,7 +70,9 @@ def term_kernels():
 
 def composite_kernels():
     for dtype in (F2, F4, F8):
-        yield scan.scan_kernel(F8 if dtype == F4 else terms.loaded_as(dtype), dtype)
+        yield scan.scan_kernel(
+            F8 if dtype == F4 else terms.loaded_as(dtype), dtype, "tiles" if dtype == F4 else "lines"
+        )
     for add, bins in [(scatter._add_to_cascade, F8), (scatter._add_integer, I8), (scatter._adding_to_words(F8), I8)]:
         yield scatter.scatter_kernel(add, bins, I8, F4)
     yield binning.binning_kernel(F4, F8)
@@ -114,14 +116,19 @@ def user_kernels():
     ]:
         translated, result, _, _ = translate(function, tuple(kinds))
         yield map_kernel(
-            translated, tuple(map(np.dtype, result if isinstance(result, tuple) else [result])), (Counter, *kinds)
+            translated,
+            tuple(map(np.dtype, result if isinstance(result, tuple) else [result])),
+            (Counter, *kinds),
+            in_fours=True,
         )
 
 
 def random_kernels():
     listed = [samplers.continuous(name, dtype, dtype == F4) for name in samplers.STANDARD for dtype in (F4, F8)]
     listed += [samplers.BERNOULLI, samplers.DROPOUT_MASK, samplers.dropout(F4), samplers.dropout(F8)]
-    yield from map(draws.draw_kernel, [*listed, *map(samplers.integers, (I8, BOOL, np.dtype("b")))])
+    yield from map(
+        draws.draw_kernel, [*listed, *map(samplers.integers, (I8, BOOL, np.dtype("b")), (True, False, True))]
+    )
     yield draws.STRIDED_KERNEL
     yield map_kernel(draws.strided_element, (F4,), (Key, I8))
     for function, kinds in [
