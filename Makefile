@@ -12,7 +12,7 @@ demo: $(VENV)/has-demo
 	$(BIN)/spmd check examples/planted_fault.py --ranks 1,2,3; test $$? = 1
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 test-gpu: $(VENV)/has-test $(VENV)/has-cuda
 	$(BIN)/python -m pytest -n 8 --device=cuda --examples=25 $(ARGS)

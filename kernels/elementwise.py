@@ -57,7 +57,7 @@ def cast(array: Array, dtype: np.dtype) -> Array:
     xp = module_of(array)
     if source.kind == "c" and dtype.kind != "c":
         return cast(as_real(array), dtype).any(axis=-1) if dtype.kind == "b" else cast(array.real, dtype)
-    out = (xp.zeros if dtype.kind == "c" else xp.empty)(array.shape, dtype)
+    out = xp.zeros(array.shape, dtype) if dtype.kind == "c" else xp.empty_like(array, dtype)
     target, values = (as_real(out), as_real(array)) if source.kind == "c" else (out.real, array)
     run_map(conversion(values.dtype, target.dtype), [target], [values])
     return out

@@ -117,7 +117,9 @@ _cos, _moderate_cos = sine(np.float64, 1)
 _sin32, _moderate_sin32 = sine(np.float32, 0)
 _cos32, _moderate_cos32 = sine(np.float32, 1)
 
-_REAL = {"maximum": maximum, "minimum": minimum, "fmax": fmax, "fmin": fmin}
+_REAL: dict[str, Any] = {"maximum": maximum, "minimum": minimum, "fmax": fmax, "fmin": fmin}
+_DOUBLE: dict[str, Any] = dict(exp=exp, expm1=expm1, log=log, log1p=log1p, tanh=tanh, power=power)
+_SINGLE: dict[str, Any] = dict(exp=exp32, expm1=expm1_32, log=log32, log1p=log1p32, tanh=tanh32, power=power32)
 _COMPLEX: dict[str, Callable[..., Any]] = {
     "multiply": complex_multiply,
     "square": complex_square,
@@ -126,19 +128,8 @@ _COMPLEX: dict[str, Callable[..., Any]] = {
 }
 #: By the character code of the first operand's dtype, then by the ufunc's name.
 FORMULAS: dict[str, dict[str, Callable[..., Any]]] = {
-    "d": _REAL
-    | {"exp": exp, "expm1": expm1, "log": log, "log1p": log1p, "tanh": tanh, "power": power, "sin": _sin, "cos": _cos},
-    "f": _REAL
-    | {
-        "exp": exp32,
-        "expm1": expm1_32,
-        "log": log32,
-        "log1p": log1p32,
-        "tanh": tanh32,
-        "power": power32,
-        "sin": _sin32,
-        "cos": _cos32,
-    },
+    "d": _REAL | _DOUBLE | {"sin": _sin, "cos": _cos},
+    "f": _REAL | _SINGLE | {"sin": _sin32, "cos": _cos32},
     "D": _COMPLEX,
     "F": _COMPLEX,
 }

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .devices import Array, is_same_view, module_of, on_gpu
-from .elementwise import cast
+from .elementwise import as_loop_operand, cast
 from .exact import ExactSum
 from .operands import loops_for, run_fold
 from .reducer import Tally
@@ -40,7 +40,7 @@ class _Tuning(NamedTuple):
     redo_cost: int
 
 
-_ON_CPU, _ON_GPU = _Tuning(1 << 18, 1 << 19, 1 << 15, 32), _Tuning(1 << 24, 1 << 26, 1 << 17, 200)
+_ON_CPU, _ON_GPU = _Tuning(1 << 18, 1 << 19, 1 << 15, 32), _Tuning(1 << 24, 1 << 26, 1 << 15, 200)
 
 
 def _tuning(array: Array) -> _Tuning:
@@ -61,7 +61,11 @@ def _panels(a: Array, b: Array, panel: int, products: int) -> Iterator[tuple[Sli
     step, start, same = max(min(fitting), 1) * panel, 0, is_same_view(a, b)
 
     def stretch(operand: Array) -> Sliced:
-        values = cast(operand[..., start:stop], _FLOAT64)
+        values = (
+            as_loop_operand(operand[..., start:stop], _FLOAT64, ())
+            if on_gpu(operand)
+            else operand[..., start:stop].astype(_FLOAT64)
+        )
         return Sliced(values.reshape(batch, operand.shape[1], -1, min(panel, stop - start)).transpose(2, 0, 1, 3))
 
     while start < depth:

@@ -244,7 +244,7 @@ def exact_cumsum(array: Array, axis: int, dtype: np.dtype, earlier: Callable[[Ta
         words[:, 1:] = totals.widened(window).words.reshape(outer, -1, inner, window.words)
         if starts:
             words[:, 0] = starts.widened(window).words.reshape(outer, inner, -1)
-        starts = Tally(words.cumsum(axis=1), window)
+        starts = Tally(xp.ascontiguousarray(words.cumsum(axis=1)), window)
     out = xp.empty(values.shape, loaded_as(dtype))
     walk = "rows" if xp is np and inner >= 8 else "tiles" if xp is not np and inner == 1 else "lines"
     lines = _Lines(outer, depth, inner, stretch, stretches, *(starts.window if starts else (0, 0)))

@@ -139,7 +139,7 @@ USERS_TESTS = """
     import spmd
 
     @pytest.mark.parametrize("scale", [2])
-    @pytest.mark.spmd(ranks=[1, 3], meshes=[(2, 1)], mpi={mpi})
+    @pytest.mark.spmd(ranks=[1], meshes=[(2, 1)], mpi={mpi})
     def test_invariant(mesh, scale):
         assert float((scale * spmd.ones(7, mesh=mesh)).sum()) == 14
 

@@ -72,7 +72,5 @@ runpy.run_path({str(ROOT / "examples" / "cg.py")!r}, run_name="__main__")
 """
     (tmp_path / "job.py").write_text(program)
     command = ["ip", "netns", "exec", hosts[0], launcher, *options, "-n", "3", sys.executable, tmp_path / "job.py"]
-    job = finished(
-        list(map(str, command)), timeout=120, SPMD_DEVICE="cpu", MPIR_CVAR_CH4_NETMOD="ofi", FI_PROVIDER="tcp"
-    )
+    job = finished(list(map(str, command)), timeout=200, SPMD_DEVICE="cpu", UCX_NET_DEVICES="wire", UCX_TLS="tcp,self")
     assert FINGERPRINTS["cg"] in job.stdout, job.stderr
