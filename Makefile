@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-gpu test-wheel lint bench
+.PHONY: demo test test-gpu test-wheel sanitize lint bench
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/compare_ranks.py $(ARGS)
@@ -16,6 +16,9 @@ test: $(VENV)/has-test
 
 test-gpu: $(VENV)/has-test $(VENV)/has-cuda
 	$(BIN)/python -m pytest -n 8 --device=cuda --examples=25 $(ARGS)
+
+sanitize: $(VENV)/has-test $(VENV)/has-cuda
+	compute-sanitizer --error-exitcode 1 $(BIN)/python tests/sanitized.py
 
 # The demo from a built wheel, in a clean environment outside the checkout.
 test-wheel: $(BIN)/python

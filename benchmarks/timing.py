@@ -57,7 +57,11 @@ def compare(work, ours, peers, limit, extra=0.0, is_typical=False):
     samples = [{name: _seconds(function, calls[name]) for name, function in functions.items()} for _ in range(turns)]
     medians = {name: statistics.median(sample[name] for sample in samples) for name in functions}
     peer = min(peers, key=medians.get)
-    row = {"work": work, "ranks": MESH.size, "spmd": medians["spmd"], "peer": peer, "theirs": medians[peer]}
+    report(work, medians["spmd"], peer, medians[peer], limit, extra, is_typical)
+
+
+def report(work, ours, peer, theirs, limit, extra=0.0, is_typical=False):
+    row = {"work": work, "ranks": MESH.size, "spmd": ours, "peer": peer, "theirs": theirs}
     spmd.print(json.dumps({**row, "limit": limit, "extra": extra, "is_typical": bool(is_typical)}))
 
 

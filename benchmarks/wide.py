@@ -30,7 +30,7 @@ import spmd
 DRAWS = int(os.environ.get("BENCHMARK_DRAWS", 2))
 LARGEST = float(os.environ.get("BENCHMARK_LARGEST", 1e8 if ON_GPU else 1e7))
 FLOATS, REALS, ALL = "fd", "fdil", "fdilebFD"
-comm = spmd.Communicator()
+comm, OURS, THEIRS = spmd.Communicator(), spmd.random.Generator(SEED), xp.random.default_rng(SEED)
 warnings.simplefilter("ignore")
 
 
@@ -123,6 +123,28 @@ OPERATIONS = [
         lambda a, b, axis: xp.average(a, weights=b * b + 1),
         None,
     ),
+    (
+        "normal",
+        FLOATS,
+        lambda x, y, axis: OURS.standard_normal(dtype=x.dtype, like=x),
+        lambda a, b, axis: THEIRS.standard_normal(a.shape, a.dtype),
+        None,
+    ),
+    ("poisson", "d", lambda x, y, axis: OURS.poisson(30, like=x), lambda a, b, axis: THEIRS.poisson(30, a.shape), None),
+    (
+        "binomial",
+        "d",
+        lambda x, y, axis: OURS.binomial(9, 0.3, like=x),
+        lambda a, b, axis: THEIRS.binomial(9, 0.3, a.shape),
+        None,
+    ),
+    (
+        "permutation",
+        "d",
+        lambda x, y, axis: OURS.permutation(x.size),
+        lambda a, b, axis: xp.random.permutation(a.size),
+        None,
+    ),
     ("cumsum", REALS, lambda x, y, axis: x.cumsum(axis), scan_by_hand, None),
     ("roll", ALL, lambda x, y, axis: np.roll(x, 1, 0), roll_by_hand, None),
     (
@@ -164,6 +186,7 @@ OPERATIONS = [
         REALS,
     ),
 ]
+WITH_AXIS = {name for name, _, _, by_hand, _ in OPERATIONS if by_hand.__name__ == "by_hand"} | {"norm", "cumsum"}
 if not ON_GPU:
     OPERATIONS += [
         (
@@ -230,7 +253,7 @@ for number, (name, dtypes, function, by_hand, by_peer) in enumerate(OPERATIONS *
         rng.random() < 0.15,
     )
     style = rng.choice(["ordinary", "sparse", "lognormal", "full-range"], p=[0.7, 0.1, 0.1, 0.1])
-    axis = [None, 0, len(shape) - 1][rng.integers(3)]
+    axis = [None, 0, len(shape) - 1][rng.integers(3)] if name in WITH_AXIS else None
     work = f"{name}{f', axis {axis}' * (axis is not None)}: {' x '.join(map(str, shape))} {dtype}"
     work += f"{', strided' * is_strided}, {style}"
     if wanted(work):

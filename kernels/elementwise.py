@@ -130,6 +130,13 @@ def _cupy_routine(name: str, loop: str) -> Callable[..., Any]:
 
 def _run_cupy(ufunc: Any, loop: Sequence[np.dtype], *operands: Any, out: Any = None) -> Any:
     """Casts here, since CuPy's own promotion and casts are not always NumPy's."""
+    if (
+        not out
+        and ufunc.nout == 1
+        and all([getattr(each, "dtype", None) is dtype for each, dtype in zip(operands, loop)])
+    ):
+        result = ufunc(*operands)
+        return result if result.dtype == loop[-1] else cast(result, loop[-1])
     inputs = [
         # A comparison may hold a Python integer that its dtype cannot.
         operand if type(operand) is int and dtype.kind in "iu" else as_loop_operand(operand, dtype, ())

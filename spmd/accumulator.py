@@ -28,7 +28,7 @@ from .views import expand_dims
 class Accumulator:
     """A sum that is rounded only in `result()`, so it does not matter how its terms were split into calls.
 
-    All terms have one result shape and dtype. Adding sends nothing. A float result takes about 100 bytes an
+    All terms have one result shape and dtype. `add` sends nothing. A float result takes about 100 bytes an
     element until then.
     """
 

@@ -6,7 +6,8 @@ import hashlib
 import json
 import os
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,12 @@ from .accumulator import Accumulator
 from .array import ShardedArray
 from .creation import checked_mesh, created
 from .files import CHECKPOINT_MAGIC, wrong_format
-from .inspection import fingerprint, sharded_in
+from .inspection import fingerprint
 from .kernels.devices import as_plain_array, checked_dtype, on_gpu, to_host
 from .kernels.digits import Window
 from .mesh import Mesh
-from .movement import layout_of
-from .primitive import as_sharded, mesh_of
+from .movement import common_mesh, layout_of
+from .primitive import as_sharded
 from .random import Generator
 from .registry import operation
 from .rules import Layout, Replicate, Shard
@@ -83,6 +84,14 @@ class _Encoder:
         )
 
 
+def _meshes_in(value: Any) -> Iterator[Mesh]:
+    if type(value) in (ShardedArray, Accumulator) and value._mesh:
+        yield value._mesh
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _meshes_in(item)
+
+
 def _digest(tree: Any) -> str:
     return hashlib.sha256(json.dumps(tree).encode()).hexdigest()
 
@@ -95,8 +104,7 @@ def save_checkpoint(path: Any, state: Mapping[Any, Any]) -> None:
     """
     if not isinstance(state, Mapping):
         raise TypeError(f"the state must be a dict, not {type(state).__name__}")
-    arrays = list(sharded_in(dict(state)))
-    mesh = mesh_of(arrays) if arrays else Mesh()
+    mesh = reduce(common_mesh, list(_meshes_in(state)) or [Mesh()])
     encoder, call = _Encoder(mesh), "save_checkpoint"
     entries = [[encoder.encode(key, "a key"), encoder.encode(value, f"state[{key!r}]")] for key, value in state.items()]
     streams = [dict[str, Any](generator.state) for generator in encoder.generators]

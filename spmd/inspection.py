@@ -94,12 +94,12 @@ class _Shown:
         return self.text
 
 
-def sharded_in(value: Any) -> Iterator[ShardedArray]:
+def _sharded_in(value: Any) -> Iterator[ShardedArray]:
     if isinstance(value, ShardedArray):
         yield value
     elif type(value) in (list, tuple, dict):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from sharded_in(item)
+            yield from _sharded_in(item)
 
 
 def _with_values(value: Any) -> Any:
@@ -112,7 +112,7 @@ def _with_values(value: Any) -> Any:
 
 def print(*values: Any, **options: Any) -> None:
     """Python's `print`, once for the job. All ranks call it, and sharded arrays show their values."""
-    arrays = resolve(*sharded_in(values))
+    arrays = resolve(*_sharded_in(values))
     shown = _with_values(values)
     if (arrays[0]._mesh.rank if arrays else group_for().rank) == 0:
         builtins.print(*shown, **{"flush": True, **options})

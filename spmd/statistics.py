@@ -9,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from .array import ShardedArray
 from .creation import full_like
+from .elementwise import where as choose
 from .kernels import terms
 from .pending import resolve
 from .primitive import all_sharded, as_sharded
@@ -16,7 +17,6 @@ from .products import contract
 from .reducing import checked_axes, exact_sum
 from .reductions import counted, mean, mean_dtype, nanmean, numbers_in, result_dtype, sum_, with_mask
 from .registry import operation
-from .ufuncs import where as choose
 from .ufuncs import written_to
 from .views import expand_dims, parts_of, squeeze
 

@@ -1,9 +1,9 @@
-"""Elementwise operations."""
+"""Ufuncs, and writing into arrays."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,28 +12,15 @@ from .aliasing import about_to_write
 from .array import ShardedArray
 from .guarantees import check_guarantee
 from .kernels.devices import Array, checked_dtype, is_same_view, module_of, on_gpu, to_module
-from .kernels.elementwise import BlockFunction, block_function, cast, is_same_on_any_device, run_kernel
-from .kernels.formulas import clipped
+from .kernels.elementwise import BlockFunction, block_function, cast, is_same_on_any_device
 from .kernels.mapping import sliced
 from .kernels.threads import ELEMENTS_FOR_A_THREAD, in_threads, shares
 from .mesh import Mesh
 from .movement import layout_of, moved_parts
-from .primitive import (
-    Operand,
-    all_sharded,
-    apply,
-    as_operand,
-    block_in,
-    blocks_for,
-    checked_out,
-    inferred,
-    joined,
-    mesh_of,
-)
+from .primitive import Operand, as_operand, block_in, blocks_for, checked_out, inferred, joined, mesh_of
 from .registry import IMPLEMENTATIONS, operation, unsupported
-from .rules import Layout, catalog
+from .rules import Layout, catalog, infer
 
-_UNSET: Any = object()
 _BOOL = np.dtype(bool)
 _RULES = [catalog.elementwise(count) for count in range(4)]
 _LARGE_BLOCK = 1 << 17
@@ -106,6 +93,51 @@ def _computed(loop: _Loop, mesh: Mesh, operands: Sequence[Operand], inputs: Sequ
     return out
 
 
+@lru_cache(maxsize=4096)
+def _recipe(ufunc: np.ufunc, mesh_shape: tuple[int, ...], device: str, *formats: Any) -> tuple[_Loop, Layout] | None:
+    """For small blocks that are where they need to be. A format is a layout and a dtype, or a Python number's type."""
+    layouts, kinds = zip(*(each if type(each) is tuple else (Layout((), mesh_shape), each) for each in formats))
+    loop, (inputs, output) = _resolved(ufunc, device, None, "same_kind", *kinds), infer(_RULES[len(formats)], *layouts)
+    return (
+        (loop, output)
+        if inputs == layouts and loop.is_portable and ufunc.nout == 1 and output.largest_size < _LARGE_BLOCK
+        else None
+    )
+
+
+def _by_recipe(ufunc: np.ufunc, inputs: tuple, out: Any) -> ShardedArray | None:
+    """The usual case, with all that can be worked out ahead looked up at once."""
+    mesh, blocks = None, []
+    formats: list[Any] = []
+    for each in inputs:
+        kind = type(each)
+        if kind is ShardedArray and not each._pending and (mesh is None or each._mesh is mesh or each._mesh == mesh):
+            mesh = each._mesh
+            formats.append((each._layout, each._block.dtype))
+            blocks.append(each._block)
+        elif kind is float or kind is int:
+            formats.append(kind)
+            blocks.append(each)
+        else:
+            return None
+    if mesh is None or not (recipe := _recipe(ufunc, mesh.shape, mesh.device, *formats)):
+        return None
+    loop, output = recipe
+    if out is None:
+        result = loop.function(*blocks)
+        return ShardedArray(mesh, output, result if output.shape else mesh._xp.asarray(result))
+    if (
+        (target := out[0]) is not inputs[0]
+        or type(target) is not ShardedArray
+        or target._layout is not output
+        or target._block.dtype != loop.dtype
+    ):
+        return None
+    about_to_write(target)
+    loop.function(*blocks, out=(target._block,))
+    return target
+
+
 @operation(np.ufunc, guarantee="layout", rule=catalog.elementwise(2))
 def ufunc_(
     ufunc: np.ufunc,
@@ -120,6 +152,10 @@ def ufunc_(
         if ufunc not in IMPLEMENTATIONS:
             raise unsupported(f"numpy.{ufunc.__name__}")
         return IMPLEMENTATIONS[ufunc](*inputs, out=out[0] if out else None, dtype=dtype, **others)
+    if where is True and dtype is None and casting == "same_kind" and not others:
+        result = _by_recipe(ufunc, inputs, out)
+        if result is not None:
+            return result
     if others and (unknown := set(others) - {"order", "subok"}):
         raise unsupported(f"{ufunc.__name__} with {min(unknown)}=")
     operands = [as_operand(value) for value in inputs]
@@ -130,7 +166,7 @@ def ufunc_(
         mesh = mesh_of(operands)
         loop = _loop(ufunc, mesh.device, dtype, casting, *kinds)
         layouts, output = inferred(_RULES[len(operands)], mesh, operands)
-        if output.largest_size >= _LARGE_BLOCK and ufunc.nout == 1:
+        if output.largest_size >= _LARGE_BLOCK and ufunc.nout == 1 and loop.is_portable:
             return ShardedArray(mesh, output, _computed(loop, mesh, operands, layouts, output))
         return joined(mesh, output, loop.function(*map(block_in, (mesh,) * len(operands), operands, layouts)))
     out_kinds = [None if each is None else checked_out(each).dtype for each in out]
@@ -162,7 +198,7 @@ def as_mask(where: Any) -> Operand:
     return mask
 
 
-def _in_dtype(block: Any, dtype: np.dtype, xp: Any) -> Any:
+def in_dtype(block: Any, dtype: np.dtype, xp: Any) -> Any:
     if type(block) in (bool, int, float, complex) or isinstance(block, np.generic):
         return np.asarray(block, dtype)[()]
     return block if block.dtype == dtype or (xp is np and dtype.kind not in "iu") else cast(block, dtype)
@@ -170,7 +206,7 @@ def _in_dtype(block: Any, dtype: np.dtype, xp: Any) -> Any:
 
 def _write(target: Array, block: Any, mask: Any) -> None:
     xp = module_of(target)
-    block = _in_dtype(block, target.dtype, xp)
+    block = in_dtype(block, target.dtype, xp)
     if on_gpu(block) and xp.may_share_memory(target, block):
         # CuPy's copy would race. `x[1:] += v` ends by assigning a view to itself.
         if is_same_view(target, block):
@@ -210,119 +246,3 @@ def written_to(out: Any, result: Any) -> ShardedArray:
         raise ValueError(f"out has shape {out.shape}, but the result has shape {result.shape}")
     copyto(out, result, "unsafe")
     return out
-
-
-@operation(np.astype, rule=catalog.elementwise(1))
-def astype(
-    x: ShardedArray, dtype: Any, order: str = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
-) -> ShardedArray:
-    dtype = checked_dtype(dtype)
-    if not np.can_cast(x.dtype, dtype, casting):
-        raise TypeError(f"cannot cast from {x.dtype} to {dtype} according to the rule {casting!r}")
-    if dtype == x.dtype and not copy:
-        return x
-    return apply(catalog.elementwise(1), lambda block: cast(block, dtype), x)
-
-
-@operation(np.copy, rule=catalog.elementwise(1))
-def copy(a: ShardedArray, order: str = "K", subok: bool = False) -> ShardedArray:
-    copied = astype(a, a.dtype)
-    copied._is_result = a._is_result
-    return copied
-
-
-@operation(np.where, rule=catalog.elementwise(3))
-def where(condition: Any, x: Any = _UNSET, y: Any = _UNSET) -> Any:
-    if x is _UNSET:
-        return condition.nonzero()
-    if y is _UNSET:
-        raise ValueError("either both or neither of x and y should be given")
-    operands = [as_operand(value) for value in (condition, x, y)]
-    dtype = np.result_type(*(getattr(operand, "dtype", operand) for operand in operands[1:]))
-    xp = mesh_of(operands)._xp
-
-    def choose(mask: Any, *choices: Any) -> Any:
-        return xp.where(xp.asarray(_in_dtype(mask, _BOOL, xp)), *(_in_dtype(each, dtype, xp) for each in choices))
-
-    return apply(catalog.elementwise(3), choose, *operands)
-
-
-def _clips_alike(dtype: np.dtype, low: Any, high: Any, x: Any) -> bool:
-    """Whether the array library's own `clip` meets no pair of zeros, and flushes no subnormal."""
-    if not {type(low), type(high)} <= {int, float}:
-        return False
-    return dtype.kind in "iu" or (dtype.kind == "f" and x.device == "cpu" and dtype.type(low) != 0 != dtype.type(high))
-
-
-@operation(np.clip)
-def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None) -> Any:
-    """`minimum(maximum(a, low), high)`."""
-    low, high = a_min if min is None else min, a_max if max is None else max
-    result = as_operand(a)
-    if getattr(result, "dtype", _BOOL).kind in "iu":
-        # As in NumPy, a Python integer beyond the dtype's range does not clip.
-        limits = np.iinfo(result.dtype)
-        low = None if type(low) is int and low <= limits.min else low
-        high = None if type(high) is int and high >= limits.max else high
-    if low is not None and high is not None:
-        operands = [result, as_operand(low), as_operand(high)]
-        dtype = np.result_type(*(getattr(each, "dtype", each) for each in operands))
-        if out is None and _clips_alike(dtype, low, high, result):
-            return apply(catalog.elementwise(1), lambda block: block.clip(low, high), result)
-        if out is None and dtype.char in "fd":
-            return apply(
-                catalog.elementwise(3), partial(run_kernel, clipped, [dtype] * 4, mesh_of(operands)._xp), *operands
-            )
-        result, low = np.maximum(result, low), None
-    if low is None and high is None:
-        return np.positive(result, out=out)
-    return np.minimum(result, high, out=out) if low is None else np.maximum(result, low, out=out)
-
-
-@operation(np.round, np.around)
-def round_(a: ShardedArray, decimals: int = 0, out: Any = None) -> ShardedArray:
-    """NumPy's formula: `rint(a * 10**decimals) / 10**decimals`."""
-    if a.dtype.kind == "c":
-        raise unsupported("numpy.round of complex values")
-    if a.dtype.kind in "iu" and decimals >= 0:
-        return written_to(out, a.copy())
-    scale = 10.0 ** abs(decimals)
-    rounded: Any = (
-        np.rint(a) if not decimals else np.rint(a * scale) / scale if decimals > 0 else np.rint(a / scale) * scale
-    )
-    return written_to(out, rounded.astype(a.dtype, copy=False))
-
-
-@operation(np.nan_to_num)
-def nan_to_num(
-    x: ShardedArray, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
-) -> ShardedArray:
-    x = x.copy() if copy else x
-    for part in [x.real, x.imag] if x.dtype.kind == "c" else [x] * (x.dtype.kind == "f"):
-        limits = np.finfo(part.dtype)
-        found = np.isnan(part), part == np.inf, part == -np.inf
-        for mask, value, default in zip(found, (nan, posinf, neginf), (0.0, limits.max, limits.min)):
-            copyto(part, default if value is None else value, where=mask)
-    return x
-
-
-@operation(np.isclose)
-def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> ShardedArray:
-    a, b = as_operand(a), as_operand(b)
-    b = b.astype(np.result_type(b.dtype, 1.0), copy=False) if hasattr(b, "dtype") else b * 1.0
-    with np.errstate(invalid="ignore"):
-        close = (abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b) | (a == b)
-    return close | (np.isnan(a) & np.isnan(b)) if equal_nan else close
-
-
-@operation(np.allclose, waits=True)
-def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> bool:
-    return bool(isclose(a, b, rtol, atol, equal_nan).all())
-
-
-@operation(np.array_equal, waits=True)
-def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
-    a1, a2 = all_sharded(a1, a2)
-    if a1.shape != a2.shape:
-        return False
-    return bool(((a1 == a2) | (np.isnan(a1) & np.isnan(a2)) if equal_nan else a1 == a2).all())

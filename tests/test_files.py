@@ -298,3 +298,13 @@ def test_masked_and_packed_netcdf_variables(tmp_path):
                 spmd.distribute(whole, mesh)
 
         on_mesh(5, on_rank)
+
+
+def test_an_accumulator_alone_brings_its_mesh(tmp_path):
+    def on_rank(mesh):
+        total = spmd.Accumulator()
+        total.add(spmd.distribute(FIELD, mesh), axis=0)
+        spmd.save_checkpoint(tmp_path / "s", {"total": total})
+        assert_same_bits(spmd.load_checkpoint(tmp_path / "s")["total"].result().gather(), exact_sum(FIELD, 0))
+
+    on_mesh((2, 2), on_rank)

@@ -32,7 +32,7 @@ def test_local_work_sends_nothing():
     on_mesh(2, on_rank)
 
 
-@pytest.mark.parametrize(("ranks", "rounds"), [(2, 1), (8, 3), (64, 6)])
+@pytest.mark.parametrize(("ranks", "rounds"), [(2, 1), (8, 3), (64, 6), (256, 8)])
 def test_small_results_resolve_in_one_round(ranks, rounds):
     def on_rank():
         x = spmd.ones((64, 3), mesh=(mesh := spmd.Mesh(device="cpu")))
@@ -45,13 +45,14 @@ def test_small_results_resolve_in_one_round(ranks, rounds):
     assert spmd.simulate(on_rank, ranks) == [rounds] * ranks
 
 
-def test_a_large_allreduce_sends_what_a_ring_would():
+@pytest.mark.parametrize("ranks", [4, 32])
+def test_a_large_allreduce_sends_what_a_ring_would(ranks):
     def on_rank(mesh):
         with traffic(mesh) as sent:
-            spmd.Communicator().allreduce(np.ones(400_000))
-        assert sent.bytes < 1.01 * 2 * 3 / 4 * 3_200_000
+            spmd.Communicator().allreduce(np.ones(128_000))
+        assert sent.bytes < 1.01 * 2 * (ranks - 1) / ranks * 1_024_000
 
-    on_mesh(4, on_rank)
+    on_mesh(ranks, on_rank)
 
 
 def test_simulate_raises_the_failing_ranks_own_error():
