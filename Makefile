@@ -26,7 +26,7 @@ test-wheel: $(BIN)/python
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir "$$outside" .; \
 	cp -r examples "$$outside"; cd "$$outside"; $(abspath $(BIN))/python -m venv env; \
 	env/bin/python -m pip install --quiet "$$(ls spmd-*.whl)[mpich,demo]"; \
-	env/bin/python examples/compare_ranks.py
+	env/bin/spmd check examples/field_stats.py --ranks 1,2
 
 # mypy does not follow the mapping of folders to packages, so it checks a built copy.
 lint: $(VENV)/has-lint

@@ -22,12 +22,13 @@ _NOTE_TAG, _DATA_TAG = 0, 1
 # Some MPI libraries count bytes in 32 bits.
 _LONGEST_MESSAGE = 1 << 30
 _POLLS_BEFORE_YIELDING = 20
-_POLLS_IN_A_SHORT_WAIT = 2000
+_POLLS_IN_A_SHORT_WAIT = 200
+_SECONDS_BEFORE_NAPS, _LONGEST_NAP = 0.005, 0.002
 _SECONDS_BETWEEN_LOOKS = 0.5
 
 
-def _wait(done: Callable[[], Any], rank: int = 0, peers: Sequence[int] = ()) -> None:
-    """Every wait is this loop. It yields the core, which may be needed by the very rank that it waits for."""
+def _wait(done: Callable[[], Any], rank: int = 0, peers: Sequence[int] = (), moves_data: bool = False) -> None:
+    """Every wait is this loop. It gives up the core, which may be needed by the very rank that it waits for."""
     for polls in range(_POLLS_IN_A_SHORT_WAIT):
         if done():
             return
@@ -35,9 +36,12 @@ def _wait(done: Callable[[], Any], rank: int = 0, peers: Sequence[int] = ()) -> 
             os.sched_yield()
     long_wait = LongWait(rank, peers)
     while not done():
-        os.sched_yield()
-        if peers:
-            long_wait.go_on()
+        waited = long_wait.go_on()
+        # MPI moves data only while it is polled. Otherwise a nap adds at most a fiftieth to the wait.
+        if moves_data or waited < _SECONDS_BEFORE_NAPS:
+            os.sched_yield()
+        else:
+            time.sleep(min(waited / 50, _LONGEST_NAP))
 
 
 def _ended_name(world_rank: int) -> str:
@@ -118,7 +122,7 @@ class MpiTransport(Transport):
                 data = array.reshape(-1).view(np.uint8)
                 for offset in range(0, len(data), _LONGEST_MESSAGE):
                     requests.append(start(data[offset : offset + _LONGEST_MESSAGE], peer, _DATA_TAG))
-        _wait(partial(MPI.Request.Testall, requests), self.rank, [peer for peer, _ in receives or sends])
+        _wait(partial(MPI.Request.Testall, requests), self.rank, [peer for peer, _ in receives or sends], True)
 
     def exchange_from_gpu(self, sends: Messages, receives: Messages) -> None:
         if os.environ.get("SPMD_CUDA_AWARE_MPI") != "1":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import hashlib
+import io
 from collections.abc import Iterator
 from typing import Any
 
@@ -115,4 +116,6 @@ def print(*values: Any, **options: Any) -> None:
     arrays = resolve(*_sharded_in(values))
     shown = _with_values(values)
     if (arrays[0]._mesh.rank if arrays else group_for().rank) == 0:
-        builtins.print(*shown, **{"flush": True, **options})
+        # One write, so that no other rank's output lands inside the line.
+        builtins.print(*shown, **{**options, "file": (text := io.StringIO())})
+        builtins.print(text.getvalue(), end="", file=options.get("file"), flush=True)

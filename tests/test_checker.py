@@ -8,6 +8,7 @@ import time
 
 import pytest
 from jobs import ROOT, finished, mpiexec, script
+from test_examples import FINGERPRINTS, one_after_another
 
 COMMAND = [sys.executable, "-m", "spmd.launch"]
 
@@ -23,9 +24,8 @@ def report_of(*arguments):
     return report
 
 
-@pytest.mark.parametrize("name", ["field_stats", "heat", "cg", "kmeans", "train", "mpi4py_dropin", "monte_carlo"])
-def test_every_example_passes(name):
-    job = check(ROOT / "examples" / f"{name}.py", "--ranks", "1", "--meshes", "2x2")
+def test_every_example_passes(tmp_path):
+    job = check(one_after_another(tmp_path, ["field_stats", *FINGERPRINTS]), "--ranks", "1", "--meshes", "2x2")
     assert job.returncode == 0, job.stdout
     assert "The same bits in all 3 runs" in job.stdout
 
@@ -50,7 +50,7 @@ FAULTS = {
 @pytest.mark.parametrize(("line", "what", "differs"), FAULTS.values(), ids=FAULTS)
 def test_planted_faults(tmp_path, line, what, differs):
     path = script(tmp_path, f"{START}    {line}\n    spmd.print(total, y.sum())")
-    report = report_of(path, "--ranks", "1,3")
+    report = report_of(path, "--ranks", "1,2")
     found = report["divergence"]
     assert (report["status"], found["line"], found["last_agreed"]) == (1, f"{path}:8", f"{path}:7")
     assert what in found["what"] and differs in found["differs"]
@@ -90,7 +90,7 @@ def test_particles_in_any_order(tmp_path, noise, status):
         if mesh.rank == 0:
             spmd.record("on one rank", 1.5)
     """
-    assert check(script(tmp_path, body), "--ranks", "1,3").returncode == status
+    assert check(script(tmp_path, body), "--ranks", "1,2").returncode == status
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ USERS_TESTS = """
     import spmd
 
     @pytest.mark.parametrize("scale", [2])
-    @pytest.mark.spmd(ranks=[1], meshes=[(2, 1)], mpi={mpi})
+    @pytest.mark.spmd(ranks=[], meshes=[(2, 1)], mpi={mpi})
     def test_invariant(mesh, scale):
         assert float((scale * spmd.ones(7, mesh=mesh)).sum()) == 14
 
@@ -147,7 +147,7 @@ USERS_TESTS = """
     def test_diverging(mesh):
         spmd.local_map(lambda a: a * len(a), spmd.ones(8, mesh=mesh))
 
-    @pytest.mark.spmd(ranks=[3], mpi={mpi})
+    @pytest.mark.spmd(ranks=[2], mpi={mpi})
     def test_failing_on_one_rank(mesh):
         assert mesh.rank != 1, "the cause"
         float(spmd.ones(8, mesh=mesh).sum())

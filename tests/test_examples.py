@@ -1,5 +1,7 @@
+import re
+
 import pytest
-from jobs import ROOT, spmd_run
+from jobs import ROOT, script, spmd_run
 
 FINGERPRINTS = {
     "heat": "49b73db0d6d3db16",
@@ -15,17 +17,27 @@ def example(name):
     return ROOT / "examples" / f"{name}.py"
 
 
-@pytest.mark.parametrize("name", FINGERPRINTS)
+def one_after_another(folder, names):
+    """One job for all of them, since starting ranks takes longer than they do."""
+    paths = [str(example(name)) for name in names]
+    return script(folder, f"import runpy\nfor path in {paths}:\n    runpy.run_path(path, run_name='__main__')")
+
+
+def fingerprints_of(job):
+    assert job.returncode == 0, job.stderr
+    return re.findall(r"fingerprint: (\w+)", job.stdout)
+
+
 @pytest.mark.parametrize("mesh", ["1", "2", "3", "2x2", "3x2"])
-def test_one_fingerprint_on_any_mesh(name, mesh):
-    job = spmd_run("--mesh", mesh, example(name))
-    assert f"fingerprint: {FINGERPRINTS[name]}" in job.stdout, job.stderr
+def test_one_fingerprint_on_any_mesh(tmp_path, mesh):
+    job = spmd_run("--mesh", mesh, one_after_another(tmp_path, FINGERPRINTS))
+    assert fingerprints_of(job) == list(FINGERPRINTS.values())
 
 
-@pytest.mark.parametrize("name", ["train", "monte_carlo"])
-def test_the_same_bits_on_a_generic_processor(name):
-    job = spmd_run("--device", "cpu", example(name), NUMBA_CPU_NAME="generic")
-    assert f"fingerprint: {FINGERPRINTS[name]}" in job.stdout, job.stderr
+def test_the_same_bits_on_a_generic_processor(tmp_path):
+    names = ["train", "monte_carlo"]
+    job = spmd_run("--device", "cpu", one_after_another(tmp_path, names), NUMBA_CPU_NAME="generic")
+    assert fingerprints_of(job) == [FINGERPRINTS[name] for name in names]
 
 
 def test_heat_stopped_on_four_ranks_and_resumed_on_three(tmp_path):

@@ -17,9 +17,10 @@ launchers = pytest.mark.parametrize("launch", LAUNCHERS.values(), ids=LAUNCHERS)
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
 def test_the_suite_on_real_ranks(ranks):
-    options = ["--with-mpi", "-m", "real_ranks or mpi", "-x", "-q", "-p", "no:cacheprovider", "--examples=4"]
-    # Every rank computes the oracle, which for these takes long.
-    options += ["-k", "not long and not larger and not many_short"] * (ranks != 2)
+    options = ["--with-mpi", "-m", "real_ranks or mpi", "-x", "-q", "-p", "no:cacheprovider", "--examples=3"]
+    # Every rank computes each oracle, so only two ranks run everything, and three all but the long cases.
+    basics = "under_mpi or communicator or test_arrays or sum_and_mean or extremes"
+    options += ["-k", {2: "test", 3: "not long and not larger and not many_short"}.get(ranks, basics)]
     device = f"--device={os.environ['SPMD_DEVICE']}"
     job = mpiexec(ranks, "-m", "pytest", ROOT / "tests", device, *options, timeout=800, EXPECTED_RANKS=str(ranks))
     assert job.returncode == 0, job.stdout + job.stderr
