@@ -130,7 +130,7 @@ def _incoming(held: slice, source_cuts: Cuts, segments: Sequence[Segment]) -> It
 def is_local(source: Layout, target: Layout, maps: Maps | None = None) -> bool:
     """Whether no rank needs another's data. With `maps`, both layouts have the same placements."""
     if maps is None:
-        return not elements_moved(source, target)
+        return source is target or not any(_arriving(source, target))
     return all(
         giver == piece
         for source_cuts, target_cuts, segments in zip(source.cuts, target.cuts, maps)
@@ -142,11 +142,11 @@ def is_local(source: Layout, target: Layout, maps: Maps | None = None) -> bool:
 @lru_cache(maxsize=1024)
 def elements_moved(source: Layout, target: Layout) -> int:
     """How many elements all ranks together receive from other ranks in this move."""
-    if source is target:
-        return 0
-    moved = 0
+    return 0 if source is target else sum(_arriving(source, target))
+
+
+def _arriving(source: Layout, target: Layout) -> Iterator[int]:
     for rank in range(prod(source.mesh)):
         overlap = zip(source.box(rank), target.box(rank))
         kept = prod(max(0, min(old.stop, new.stop) - max(old.start, new.start)) for old, new in overlap)
-        moved += prod(target.block_shape(rank)) - kept
-    return moved
+        yield prod(target.block_shape(rank)) - kept
