@@ -23,7 +23,13 @@ SUITES = {
 
 
 def duration(seconds):
-    return f"{seconds * 1e6:.3g} µs" if seconds < 0.9995e-3 else f"{seconds * 1e3:.4g} ms"
+    return (
+        f"{seconds * 1e6:.3g} µs"
+        if seconds < 0.9995e-3
+        else f"{seconds * 1e3:.3g} ms"
+        if seconds < 0.9995
+        else f"{seconds:.3g} s"
+    )
 
 
 def table_row(row):

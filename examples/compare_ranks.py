@@ -1,5 +1,6 @@
 """Runs field_stats.py on 1, 2, 3 and 4 MPI ranks and shows the results side by side."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +16,8 @@ for ranks in (1, 2, 3, 4):
     job = subprocess.run(command, stdout=subprocess.PIPE, text=True)
     if job.returncode:
         sys.exit(job.returncode)
-    lines = dict(line.split(": ", 1) for line in job.stdout.splitlines() if ": " in line)
+    # Some MPI installations put colour codes into the output.
+    lines = dict(re.findall(r"^(?:\x1b\[\d*m)*(.+?): (.*)", job.stdout, re.MULTILINE))
     rows.append([ranks, *(lines.pop(column) for column in COLUMNS)])
     if ranks == 1:
         print(tabulate(lines.items(), tablefmt="plain", disable_numparse=True), end="\n\n", flush=True)

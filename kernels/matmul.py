@@ -28,6 +28,7 @@ _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 #: How many slices to try in turn.
 _LEVELS = (0, 1, 2, 4)
 _MOST_EXACT_SLICES = 6
+_LONG_PANEL = 4096
 
 
 class _Tuning(NamedTuple):
@@ -158,7 +159,8 @@ class _Tiles:
         if self.level == (1 if self._dtype == _FLOAT64 else 0):
             panel = self._tuning.panel // isqrt(self._depth) // (2 if self.level else 1)
             return 1 << (min(max(panel, 64), self._tuning.panel // (128 if self.level else 32)).bit_length() - 1)
-        return self._tuning.panel // 32
+        # Where terms cancel, they must do so within a panel, or the cascade that adds the panels has too few bits.
+        return _LONG_PANEL if self.level > 2 or self._dtype != _FLOAT64 or self._tuning is _ON_GPU else _LONG_PANEL // 4
 
     def _are_many(self, undecided: Array, out: Array) -> bool:
         """Whether their exact dot products would cost more than another estimate."""
