@@ -159,16 +159,17 @@ def resharding():
 
 
 def files(folder):
-    x, ours, theirs = ordinary((2**14, 2**13)), Path(folder, "whole.npy"), Path(folder, f"{MESH.rank}.npy")
+    x, ours, theirs = ordinary((2**14, 2**13)), Path(folder, "ours.npy"), Path(folder, "theirs.npy")
+    whole = x.gather(root=0)
 
-    def save_own_block():
+    def by_numpy():
         with open(theirs, "wb") as file:
-            np.save(file, x.local)
+            np.save(file, whole)
             file.flush()
             os.fsync(file.fileno())
 
-    compare("save 1 GiB", lambda: spmd.save(ours, x), {"np.save of each block": save_own_block}, 1.3)
-    compare("load 1 GiB", lambda: spmd.load(ours), {"np.load of each block": lambda: np.load(theirs)}, 1.3)
+    compare("save 1 GiB", lambda: spmd.save(ours, x), {"np.save": lambda: MESH.rank or by_numpy()}, 1.3)
+    compare("load 1 GiB", lambda: spmd.load(ours), {"np.load": lambda: MESH.rank or np.load(theirs)}, 1.3)
 
 
 for side, limit in [(8192, 1)] if ON_GPU else [(2048, 1.15), (128, 2)]:

@@ -9,13 +9,14 @@ import numpy as np
 from .exponentials import exp, log, log1p
 from .fingerprint import GOLDEN, mix
 from .intrinsics import bit_length, fabs, floor, sqrt
+from .mapping import run_map
 from .philox import Key, call_words, joined
 from .samplers import uniforms64
 
 # From this mean on, rejection is quicker than a search from zero.
 _SMALL_MEAN = 10.0
 _TWO_PI = 2 * math.pi
-_FEISTEL_ROUNDS = 8
+_FEISTEL_ROUNDS, _STEPS_IN_BULK = 8, 5
 # A Feistel network on fewer bits would need many more rounds.
 _FEWEST_BITS = 8
 
@@ -101,18 +102,36 @@ def binomial(key: Key, index: int, n: int, p: float) -> int:
     return rare if p <= 0.5 else n - rare
 
 
-def permuted(key: Key, index: int, length: int) -> int:
-    """A keyed Feistel network permutes a power of two, and is applied until it lands below `length`."""
+def scrambled(key: Key, index: int, length: int) -> int:
+    """A keyed Feistel network, which permutes the numbers below a power of two that is at least `length`."""
     words, bits = call_words(key, 0, 0), max(bit_length(length - 1), _FEWEST_BITS)
     low_bits = np.uint64(bits >> 1)
     low_mask, high_mask = np.uint64((1 << (bits >> 1)) - 1), np.uint64((1 << (bits - (bits >> 1))) - 1)
     low, high = np.uint64(index) & low_mask, np.uint64(index) >> low_bits
-    result = length
+    first, second = joined(words[0], words[1]), joined(words[2], words[3])
+    for _ in range(_FEISTEL_ROUNDS):
+        high = (high + mix(low + first)) & high_mask
+        low = (low + mix(high + second)) & low_mask
+        first, second = first + GOLDEN, second + GOLDEN
+    return np.int64((high << low_bits) | low)
+
+
+def permuted(key: Key, index: int, length: int) -> int:
+    """Scrambles until the result is below `length`."""
+    result = scrambled(key, index, length)
     while result >= length:
-        first, second = joined(words[0], words[1]), joined(words[2], words[3])
-        for _ in range(_FEISTEL_ROUNDS):
-            high = (high + mix(low + first)) & high_mask
-            low = (low + mix(high + second)) & low_mask
-            first, second = first + GOLDEN, second + GOLDEN
-        result = np.int64((high << low_bits) | low)
+        result = scrambled(key, result, length)
     return result
+
+
+def walk_into_range(key: Key, values: np.ndarray, length: int) -> None:
+    """Turns `scrambled` values into `permuted` ones. A CPU vectorises one step for many, but not a loop for each."""
+    flat, steps = values.reshape(-1), 0
+    outside = np.flatnonzero(flat >= length)
+    while len(outside):
+        walked, steps = flat[outside], steps + 1
+        run_map(
+            scrambled if steps < _STEPS_IN_BULK else permuted, [walked], [key, walked, np.int64(length)], in_place=True
+        )
+        flat[outside] = walked
+        outside = outside[walked >= length]

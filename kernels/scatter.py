@@ -26,7 +26,7 @@ from .terms import elements, loaded_as
 _INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 # GPU threads that meet in a bin wait for each other, so few bins get copies, up to this many in all.
 _GPU_BINS = 1 << 18
-_CACHED_BINS, _ROWS_AHEAD = 1 << 14, 32
+_CACHED_BINS, _ROWS_AHEAD = 1 << 14, 64
 _REDONE_AT_ONCE = 1 << 16
 # A digit has room for 2^31 terms, from all ranks together.
 _TERMS_BETWEEN_CARRIES = 1 << 30
@@ -76,7 +76,9 @@ def scatter_kernel(
             first = (own & (rows.copies - 1)) * rows.bins
             for row in range(own, rows.rows, teams() * lanes()):
                 if looks_ahead:
-                    prefetch(bins + 3 * np.int64(labels[min(row + _ROWS_AHEAD, rows.rows - 1)]) + 1)
+                    coming = bins + 3 * np.int64(labels[min(row + _ROWS_AHEAD, rows.rows - 1)])
+                    prefetch(coming + 1)
+                    prefetch(coming + 2)
                 add(bins, first + np.int64(labels[row]), values[row], slots)
             return
         # Narrow rows lie side by side in a team.

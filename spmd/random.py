@@ -247,7 +247,11 @@ class Generator(Stream):
         if target.size > length:
             raise ValueError("Cannot take a larger sample than population when replace is False")
         key = self._key_for(target, max(target.size, 1))
-        return target.result(target.by_element(discrete.permuted, _INT64, key, np.int64(length)))
+        in_bulk = target.xp is np and target.size >= 4096
+        block = target.by_element(discrete.scrambled if in_bulk else discrete.permuted, _INT64, key, np.int64(length))
+        if in_bulk:
+            discrete.walk_into_range(key, block, length)
+        return target.result(block)
 
     def _from_population(self, population: Any, axis: int, pick: Callable[[int, dict], Any], where: dict) -> Any:
         """`pick(length, where)` draws positions in an array, or in a range of integers."""

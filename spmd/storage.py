@@ -146,6 +146,7 @@ def write_atomically(mesh: Mesh, call: str, path: Any, head: bytes, arrays: list
             old.unlink(missing_ok=True)
         with open(unfinished, "xb") as file:
             file.write(head)
+            file.truncate(len(head) + sum(array.nbytes for array in arrays))
 
     def publish() -> None:
         if target.exists():

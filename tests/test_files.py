@@ -1,7 +1,6 @@
+import errno
 import os
 import pickle
-import resource
-import signal
 import subprocess
 import sys
 import time
@@ -110,20 +109,21 @@ def test_saving_and_loading_take_little_more_than_the_blocks(tmp_path, axis, mon
     assert peak < 1.3 * 32e6
 
 
-def test_a_full_disk_leaves_the_previous_file(tmp_path):
+def test_a_full_disk_leaves_the_previous_file(tmp_path, monkeypatch):
     np.save(tmp_path / "a.npy", [1, 2])
-    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    write = os.pwritev
+
+    def with_little_room(descriptor, buffers, offset):
+        if offset > 20_000:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(descriptor, [buffers[0][:999]], offset)
 
     def on_rank(mesh):
-        with pytest.raises(OSError, match="File too large"):
-            spmd.save(tmp_path / "a.npy", spmd.zeros(3_000_000, mesh=mesh))
+        with pytest.raises(OSError, match="No space left"):
+            spmd.save(tmp_path / "a.npy", spmd.zeros(3000, mesh=mesh))
 
-    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000_000, limits[1]))
-    try:
-        on_mesh(3, on_rank)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        signal.signal(signal.SIGXFSZ, handler)
+    monkeypatch.setattr(os, "pwritev", with_little_room)
+    on_mesh(3, on_rank)
     assert (os.listdir(tmp_path), np.load(tmp_path / "a.npy").tolist()) == (["a.npy"], [1, 2])
 
 
