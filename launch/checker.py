@@ -73,9 +73,8 @@ class Report:
             return f"{table}\n\n{self.problem or f'The same bits in all {len(self.runs)} runs.'}"
         lines = [f"First difference: {found['what']}", *_shown(found["line"])]
         lines.append(f"It differs {found['differs']}: {' against '.join(found['runs'])}.")
-        if "differing" in found:
-            where = f", the first at index {tuple(found['index'])}" * bool(found["index"])
-            lines.append(f"{found['differing']} of {found['size']} elements differ{where}.")
+        if index := tuple(found.get("index", ())):
+            lines.append(f"{found['differing']} of {found['size']} elements differ, the first at index {index}.")
         if "values" in found:
             lines.append(
                 f"Values: {' against '.join(found['values'])}"
@@ -195,6 +194,8 @@ class Checker:
             )
             partings += [(split, run, run)] if (split := next(splits, None)) else []
             run.verdict = "failed" if run.failure else "reference" if run is runs[0] else "same"
+        for one, other in pairs:
+            other.verdict = f"same as {one.label}" if one is not runs[0] and not other.failure else other.verdict
         for parting, _, other in sorted(partings, key=lambda each: -each[0].position):
             other.verdict = f"differs at operation {parting.position + 1}"
         if partings:
