@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 from jobs import ROOT, finished
@@ -15,7 +16,7 @@ ADDRESSES = ["192.0.2.1", "192.0.2.2"]
 
 
 def ip(*words):
-    subprocess.run(["ip", *words], check=True, capture_output=True)
+    return subprocess.run(["ip", *words], check=True, capture_output=True).stdout
 
 
 @pytest.fixture
@@ -35,6 +36,12 @@ def hosts():
             ip("-n", name, "address", "add", f"{address}/24", "dev", "wire")
             for device in ("lo", "wire"):
                 ip("-n", name, "link", "set", device, "up")
+        # A link takes up to a second to come up, and MPI passes over one that has not.
+        deadline = time.monotonic() + 10
+        while not all(b"state UP" in ip("-n", name, "link", "show", "wire") for name in names):
+            if time.monotonic() > deadline:
+                pytest.skip("the link between the namespaces does not come up")
+            time.sleep(0.1)
         yield names
     finally:
         for name in names:
