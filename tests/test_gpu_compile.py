@@ -158,9 +158,13 @@ def other_kernels():
 
 
 @pytest.mark.parametrize("family", [family for name, family in list(globals().items()) if name.endswith("_kernels")])
-def test_kernels_compile(family):
-    from spmd.kernels.gpu_target import build
+@pytest.mark.parametrize("half", [0, 1])
+def test_kernels_compile(family, half, tmp_path, monkeypatch):
+    from spmd.kernels import gpu_target
 
-    for kernel in family():
-        name, code = build(kernel, "90")
+    # Precompiled headers more than halve the time.
+    monkeypatch.setattr(gpu_target, "_OPTIONS", (*gpu_target._OPTIONS, "--pch", f"--pch-dir={tmp_path}"))
+    monkeypatch.setenv("SPMD_CACHE_DIR", str(tmp_path))
+    for kernel in list(family())[half::2]:
+        name, code = gpu_target.build(kernel, "90")
         assert name.encode() in code, kernel
