@@ -173,7 +173,7 @@ def test_an_assertion_on_one_rank_under_pytest_mpi(tmp_path):
             assert bad == 2 or float(spmd.ones(8, mesh=mesh).sum()) == 8
     """
     (tmp_path / "test_users.py").write_text(textwrap.dedent(tests))
-    job = mpiexec(3, "-m", "pytest", "--with-mpi", "-p", "no:cacheprovider", tmp_path, timeout=90)
+    job = mpiexec(3, "-m", "pytest", "--with-mpi", "--color=no", "-p", "no:cacheprovider", tmp_path, timeout=90)
     assert job.stdout.count("2 failed, 1 passed") == 3
 
 
