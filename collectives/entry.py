@@ -7,6 +7,8 @@ from contextvars import ContextVar
 from functools import partial, wraps
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
+from ..kernels.float_modes import ieee_mode, is_ieee_mode
+
 #: The same bits from run to run; also on any ranks and layout; also on any CPU or GPU.
 Guarantee = Literal["run", "layout", "device"]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -48,6 +50,9 @@ def public(
 
         @wraps(function)
         def entry(*arguments: Any, **options: Any) -> Any:
+            if not is_ieee_mode():
+                with ieee_mode():
+                    return entry(*arguments, **options)
             if HOOKS and not _inside.get():
                 return _hooked(described, function, arguments, options)
             return function(*arguments, **options)

@@ -13,8 +13,8 @@ import numpy as np
 from cupy.cuda import nccl
 
 from ..kernels.devices import Array
+from .ending import end_the_job
 from .transport import Messages
-from .world import end_the_job
 
 if TYPE_CHECKING:
     from .group import Group

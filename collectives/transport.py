@@ -22,6 +22,8 @@ class Transport(ABC):
 
     rank: int
     size: int
+    #: The ranks of the job that it joins, if they are processes.
+    members: tuple[int, ...] = ()
 
     @abstractmethod
     def swap(self, peer: int, note: bytes | None, expects: bool) -> bytes | bytearray:

@@ -2,49 +2,57 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 import sys
-import time
-import traceback
-from contextlib import suppress
+import threading
 from contextvars import ContextVar
 from functools import cache
-from types import TracebackType
 from typing import Any
 
-from ..kernels.threads import JOB_SIZE_VARIABLES
+from ..kernels.launchers import ALONE, Launch, this_launch
 from .errors import CollectiveError
 from .group import Group
 
 simulated_world: ContextVar[Group | None] = ContextVar("simulated_world", default=None)
 
-_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
+#: Holds the process that is the rank, and which rank of which job that is.
 _RANK_PROCESS = "SPMD_RANK_PROCESS"
-# MPICH's launcher drops what it has not yet read when a rank aborts.
-_SECONDS_TO_FORWARD_OUTPUT = 0.25
+_IMPORTING_PROCESS = os.getpid()
+_starting = threading.Lock()
 
 
-def _first_set(names: tuple[str, ...]) -> str | None:
-    return next((name for name in names if os.environ.get(name)), None)
+def _identity(launch: Launch) -> str:
+    return f"{launch.rank} of {launch.size} in {launch.job}"
 
 
-def _launched_size() -> int:
-    name = _first_set(JOB_SIZE_VARIABLES)
-    return int(os.environ[name]) if name else 1
+def claim_the_rank() -> None:
+    """Child processes inherit the launcher's variables, and learn from this that they are no ranks."""
+    if (launch := own_launch()) != ALONE:
+        os.environ[_RANK_PROCESS] = f"{os.getpid()} {_identity(launch)}"
 
 
-def _running_mpi() -> Any:
-    """mpi4py's `MPI`, if anyone has started it."""
+def is_a_ranks_child() -> bool:
+    process, _, identity = os.environ.get(_RANK_PROCESS, "").partition(" ")
+    return bool(process) and process != str(os.getpid()) and identity == _identity(this_launch())
+
+
+def own_launch() -> Launch:
+    return ALONE if is_a_ranks_child() else this_launch()
+
+
+def running_mpi() -> Any:
+    """mpi4py's `MPI`, if anyone has started it. A forked child cannot use its parent's."""
     mpi = sys.modules.get("mpi4py.MPI")
-    return mpi if mpi and mpi.Is_initialized() and not mpi.Is_finalized() else None
+    if not mpi or not mpi.Is_initialized() or mpi.Is_finalized():
+        return None
+    return None if os.getpid() != _IMPORTING_PROCESS and is_a_ranks_child() else mpi
 
 
-def _job_size() -> int:
-    """A rank's child processes inherit the launcher's variables, but must not start MPI unasked."""
-    if mpi := _running_mpi():
-        return int(mpi.COMM_WORLD.size)
-    return _launched_size() if os.environ.get(_RANK_PROCESS) == str(os.getpid()) else 1
+def may_have_other_ranks() -> bool:
+    if mpi := running_mpi():
+        return bool(mpi.COMM_WORLD.size > 1)
+    launch = own_launch()
+    return launch.size != 1 and not launch.is_torch
 
 
 def group_for(comm: Any = None) -> Group:
@@ -58,57 +66,36 @@ def group_for(comm: Any = None) -> Group:
 
 @cache
 def _world() -> Group:
-    launched = _launched_size()
-    if launched == 1 and "PMIX_RANK" not in os.environ and not _running_mpi():
+    # Two threads may both get here first.
+    with _starting:
+        return _started_world()
+
+
+@cache
+def _started_world() -> Group:
+    launch, mpi = own_launch(), running_mpi()
+    if launch.is_torch and not (mpi and mpi.COMM_WORLD.size == launch.size):
+        raise CollectiveError(
+            f"this is one of {launch.size} processes that torchrun or a launcher like it has started, and MPI cannot "
+            "join them into one job: start the script with `spmd run`, or with mpiexec"
+        )
+    if launch.size == 1 and not mpi:
         return Group(None)
     from mpi4py import MPI
 
-    if launched > 1 and MPI.COMM_WORLD.size == 1:
+    if launch.least_size > 1 and MPI.COMM_WORLD.size == 1:
         raise CollectiveError(
-            f"the launcher started {launched} processes ({_first_set(JOB_SIZE_VARIABLES)}={launched}), but each is "
-            f"rank 0 of 1 to {MPI.get_vendor()[0]}, the MPI library that mpi4py loaded. The launcher belongs to "
-            "another MPI: start the script with `spmd run`, or with this library's own mpiexec"
+            f"the launcher started {launch.least_size} or more processes, but each is rank 0 of 1 to "
+            f"{MPI.get_vendor()[0]}, the MPI library that mpi4py loaded. The launcher belongs to another MPI: start "
+            "the script with `spmd run`, or with this library's own mpiexec"
         )
     return group_for(MPI.COMM_WORLD)
 
 
-def watch_for_the_end() -> None:
-    """Without this, the other ranks would wait for ever for a rank that has failed or ended."""
-    if _launched_size() > 1:
-        os.environ.setdefault(_RANK_PROCESS, str(os.getpid()))
-    atexit.register(_leave, os.getpid())
-    usual_hook = sys.excepthook
-
-    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        if _job_size() == 1:
-            return usual_hook(kind, error, trace)
-        end_the_job("".join(traceback.format_exception(kind, error, trace)))
-
-    sys.excepthook = hook
+def _forget_the_world() -> None:
+    if is_a_ranks_child():
+        _world.cache_clear()
+        _started_world.cache_clear()
 
 
-def end_the_job(cause: str, status: int = 1) -> None:
-    """Ends every rank. MPI starts if need be, since a launcher may not notice a rank that ends before that."""
-    mpi = _running_mpi()
-    rank = mpi.COMM_WORLD.rank if mpi else os.environ.get(_first_set(_RANK_VARIABLES) or "", "?")
-    try:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        # One write, so that the ranks' lines do not mix and none is lost to the abort.
-        os.write(2, f"spmd: rank {rank} of {_job_size()} failed:\n{cause}".encode(errors="replace"))
-        time.sleep(_SECONDS_TO_FORWARD_OUTPUT)
-        from mpi4py import MPI
-
-        if not MPI.Is_finalized():
-            MPI.COMM_WORLD.Abort(status)
-    finally:
-        os._exit(status)
-
-
-def _leave(process: int) -> None:
-    """Starts MPI if need be, since launchers do not notice a rank that ends well before MPI has started."""
-    if process == os.getpid() and _job_size() > 1:
-        with suppress(ImportError, RuntimeError):
-            from .mpi import leave
-
-            leave()
+os.register_at_fork(after_in_child=_forget_the_world)

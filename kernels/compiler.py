@@ -57,6 +57,9 @@ def ceil_div(numerator: int, denominator: int) -> int:
 
 def describe(value: Any) -> str:
     """Names a function together with all that it closes over."""
+    if isinstance(value, np.generic):
+        # Its `repr` follows the user's print options.
+        return f"{value.dtype}({value.tobytes().hex()})"
     if not isinstance(value, FunctionType):
         return repr(value)
     if hasattr(value, "description"):

@@ -4,23 +4,29 @@ from __future__ import annotations
 
 import math
 import operator
+import pickle
+import sys
 from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 from typing import Any
 
+import llvmlite
 import numba
 import numpy as np
 from llvmlite import binding, ir
 from numba import types
-from numba.core import cgutils
-from numba.core.caching import FunctionCache
-from numba.core.compiler import Compiler
+from numba.core import cgutils, serialize
+from numba.core.caching import NullCache
+from numba.core.compiler import Compiler, CompileResult
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
 from numba.extending import NativeValue, intrinsic, lower_builtin, models, overload, register_model, unbox
 
-from .cache import locked_entry
+from .cache import Entry, cache_entry, digest
 from .compiler import Kernel, Parameter, link
+
+if numba.config.DISABLE_JIT:
+    raise RuntimeError("spmd's kernels run only when compiled: unset NUMBA_DISABLE_JIT")
 
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
@@ -244,30 +250,35 @@ def _numba_type(parameter: Parameter) -> Any:
     return numba.from_dtype(np.dtype(parameter))
 
 
-class _DiskCache(FunctionCache):
-    """One kernel's compiled code, in a folder of its own."""
+class _DiskCache(NullCache):
+    """Numba's own cache knows a function by its file, which all generated kernels would share."""
 
-    def __init__(self, folder: Path) -> None:
-        usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
-        try:
-            # Numba wants a function from a real file, which a generated kernel is not.
-            super().__init__(compile_kernel)
-        finally:
-            numba.config.CACHE_DIR = usual
+    def __init__(self, entry: Entry) -> None:
+        self._entry = entry
 
-    def _index_key(self, signature: Any, codegen: Any) -> Any:
-        # The folder stands for the closure, whose own hash would differ from run to run.
-        return codegen.magic_tuple()
+    def load_overload(self, signature: Any, context: Any) -> CompileResult | None:
+        if (stored := self._entry.read()) is None:
+            return None
+        context.refresh()
+        return CompileResult._rebuild(context, *pickle.loads(stored))
+
+    def save_overload(self, signature: Any, compiled: CompileResult) -> None:
+        if not compiled.library.has_dynamic_globals:
+            self._entry.write(serialize.dumps(compiled._reduce()))
+
+
+def _toolchain() -> str:
+    processor = cpu_target.target_context.codegen().magic_tuple()
+    return f"{sys.version} {np.__version__} {numba.__version__} {llvmlite.__version__} {processor} {numba.config.OPT}"
 
 
 def compile_kernel(kernel: Kernel) -> Callable[..., Any]:
     function = link(kernel.function, device_function, _INTRINSICS.__getitem__)
     dispatcher = numba.njit(function, nogil=True, **_OPTIONS)
-    with global_compiler_lock, locked_entry(repr(kernel)) as folder:
+    with global_compiler_lock, cache_entry(f"{kernel!r} {_toolchain()}") as entry:
         # Symbols are named after the function, and kernels from different runs meet in one process.
-        if folder:
-            function.__qualname__ = f"{function.__name__}_{folder.name}"
-            dispatcher._cache = _DiskCache(folder)
+        function.__qualname__ = f"{function.__name__}_{digest(repr(kernel))}"
+        dispatcher._cache = _DiskCache(entry)
         binding.set_option("spmd", f"-force-vector-interleave={4 * kernel.interleaved}")
         try:
             entry_point = dispatcher.compile(tuple(map(_numba_type, kernel.parameters)))

@@ -12,10 +12,15 @@ from .cache import digest
 from .compiler import describe
 from .intrinsics import Number, fma
 
+#: By description, so that the same source is compiled once in a process.
+_functions: dict[str, Callable[..., Any]] = {}
+
 
 def generated(source: str, **scope: Any) -> Callable[..., Any]:
     """The one function that `source` defines, with `scope` as its globals."""
     description = digest(source + "".join(f"{name}={describe(value)};" for name, value in scope.items()))
+    if description in _functions:
+        return _functions[description]
     filename = f"<spmd kernel {description}>"
     # `cupyx.jit` reads a function's source. An entry with no time stamp stays in this cache.
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
@@ -23,7 +28,7 @@ def generated(source: str, **scope: Any) -> Callable[..., Any]:
     exec(compile(source, filename, "exec"), {"__name__": __name__, "np": np, **scope}, defined)
     (function,) = defined.values()
     function.description = f"{function.__name__} {description}"
-    return function
+    return _functions.setdefault(description, function)
 
 
 def polynomial(coefficients: Sequence[float], kind: type = np.float64) -> Callable[[Number], Number]:

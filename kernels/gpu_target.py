@@ -13,7 +13,7 @@ from cupy._core import core
 from cupyx.jit import _builtin_funcs, _compile, _cuda_types
 from cupyx.jit._internal_types import BuiltinFunc, Constant, Data
 
-from .cache import locked_entry
+from .cache import cache_entry
 from .compiler import Kernel, Parameter, link
 from .intrinsics import BLOCK, WARP
 
@@ -237,8 +237,21 @@ def _cuda_type(parameter: Parameter) -> Any:
     return _record_type(parameter) if hasattr(parameter, "_fields") else _cuda_types.Scalar(parameter)
 
 
+def _target(architecture: int) -> tuple[str, str]:
+    """Machine code for a GPU that NVRTC knows. For a newer one PTX, which the driver compiles."""
+    known = cupy.cuda.nvrtc.getSupportedArchs()
+    if architecture in known:
+        return "cubin", f"sm_{architecture}"
+    if architecture < min(known):
+        raise RuntimeError(
+            f"CUDA {cupy.cuda.nvrtc.getVersion()[0]} no longer supports a GPU of compute capability "
+            f"{architecture / 10}: install spmd's `cuda12` extra in place of `cuda`"
+        )
+    return "ptx", f"compute_{max(each for each in known if each < architecture)}"
+
+
 def build(kernel: Kernel, architecture: str) -> tuple[str, bytes]:
-    """The kernel's name and machine code. This needs no GPU."""
+    """The kernel's name and compiled code. This needs no GPU."""
     transpiled = _compile.transpile(
         link(kernel.function, _device_function, _intrinsic),
         ['extern "C"', "__global__", f"__launch_bounds__({BLOCK})"],
@@ -247,17 +260,14 @@ def build(kernel: Kernel, architecture: str) -> tuple[str, bytes]:
         _VOID,
     )
     source = _PREAMBLE + transpiled.code
-    with locked_entry(f"{source}{architecture}{cupy.__version__}{cupy.cuda.nvrtc.getVersion()}") as path:
-        if path and path.exists():
-            return transpiled.func_name, path.read_bytes()
-        folders = core._get_header_dir_path(), find_nvidia_header_directory("cudart")
-        includes = (*core._get_cccl_include_options(), *(f"-I{folder}" for folder in folders if folder))
-        options = (*transpiled.options, *_OPTIONS, *includes, f"-arch=sm_{architecture}")
-        code, _ = cupy.cuda.compiler._NVRTCProgram(source, method="cubin").compile(options)
-        if path:
-            unfinished = path.with_suffix(".part")
-            unfinished.write_bytes(code)
-            unfinished.replace(path)
+    method, target = _target(int(architecture))
+    with cache_entry(f"{source}{target}{cupy.__version__}{cupy.cuda.nvrtc.getVersion()}") as entry:
+        if (code := entry.read()) is None:
+            folders = core._get_header_dir_path(), find_nvidia_header_directory("cudart")
+            includes = (*core._get_cccl_include_options(), *(f"-I{folder}" for folder in folders if folder))
+            options = (*transpiled.options, *_OPTIONS, *includes, f"-arch={target}")
+            code, _ = cupy.cuda.compiler._NVRTCProgram(source, method=method).compile(options)
+            entry.write(code)
     return transpiled.func_name, code
 
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .blas import blas_product
 from .devices import Array, is_same_view, module_of, on_gpu
 from .elementwise import as_loop_operand, cast
 from .exact import ExactSum
@@ -81,7 +82,7 @@ def _stacked_products(pairs: list[tuple[Array, Array]]) -> Array:
     (panels, batch, rows, _), xp = pairs[0][0].shape, module_of(pairs[0][0])
     stack = xp.empty((len(pairs), panels, batch, rows, pairs[0][1].shape[2]))
     for (left, right), out in zip(pairs, stack):
-        xp.matmul(left, right.swapaxes(2, 3), out=out)
+        blas_product(left, right.swapaxes(2, 3), out=out)
     return stack.reshape(len(pairs) * panels, -1)
 
 
@@ -115,17 +116,17 @@ def _estimate(a: Array, b: Array, level: int, panel: int) -> Array:
         # In any order, a dot product of length n errs by at most about n 2^-53 times the product of the norms.
         scaled = xp.concatenate(left_norms).transpose(1, 2, 0) * (min(panel, a.shape[2]) * 2.0**-54 * 1.01)
         # A cascade stands for twice its `lost`, hence 2^-54.
-        states[0] += xp.matmul(scaled, xp.concatenate(right_norms).swapaxes(0, 1)).reshape(-1)
+        states[0] += blas_product(scaled, xp.concatenate(right_norms).swapaxes(0, 1)).reshape(-1)
     return states
 
 
 def _pattern_product(a: Array, b: Array, pattern: Callable[[Array], Array]) -> Array:
     """The flat float32 product of `pattern` of each operand."""
-    xp, total = module_of(a), None
+    total = None
     step = max(_tuning(a).elements // (len(a) * (a.shape[1] + b.shape[1])), 256)
     for start in range(0, max(a.shape[2], 1), step):
         left, right = (pattern(operand[..., start : start + step]).astype(_FLOAT32) for operand in (a, b))
-        part = xp.matmul(left, right.swapaxes(1, 2)).reshape(-1)
+        part = blas_product(left, right.swapaxes(1, 2)).reshape(-1)
         total = part if total is None else total + part
     return total
 

@@ -11,27 +11,31 @@ from math import prod
 from typing import TypeVar
 
 from .compiler import ceil_div
+from .launchers import this_launch
 
 Result = TypeVar("Result")
 Box = tuple[slice, ...]
 
 #: Handing work to a thread costs about as much as a tenth of this many elements.
 ELEMENTS_FOR_A_THREAD = 1 << 18
-#: What Open MPI, MPICH and Slurm's `srun` tell each process.
-JOB_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def threads_asked_for() -> int | None:
+    for name in ("SPMD_THREADS", "OMP_NUM_THREADS"):
+        asked = os.environ.get(name, "").partition(",")[0].strip()
+        if asked.isdecimal():
+            return max(int(asked), 1)
+    return None
+
+
 @cache
 def thread_count() -> int:
     """Unless told, a rank among others takes no more than one core."""
-    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    if asked.isdecimal():
-        return max(int(asked), 1)
-    return 1 if any(os.environ.get(name, "1") != "1" for name in JOB_SIZE_VARIABLES) else usable_cores()
+    return threads_asked_for() or (1 if this_launch().least_size > 1 else usable_cores())
 
 
 @cache

@@ -2,148 +2,126 @@
 
 from __future__ import annotations
 
-import linecache
-import os
-import shutil
+import re
 import tempfile
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from math import prod
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import numpy as np
-from tabulate import tabulate
 
+from .backups import checkpoints_restored
+from .capture import read_output
+from .output import Comparison, Output, Printed
+from .report import DIVERGED, FAILED, SAME, Report, Run, Setup
 from .tracer import Orders
-from .traces import Event, Parting, Trace, differences, first_parting, lines_of, read_dump, read_trace
-
-SAME, DIVERGED, FAILED = 0, 1, 2
-
-
-class Setup(NamedTuple):
-    mesh: tuple[int, ...]
-    device: str = "cpu"
-    threads: int | None = None
-
-    @property
-    def ranks(self) -> int:
-        return prod(self.mesh)
-
-    @property
-    def mesh_text(self) -> str:
-        return "x".join(map(str, self.mesh))
-
-    def __str__(self) -> str:
-        parts = [f"mesh {self.mesh_text}" if len(self.mesh) > 1 else f"{self.ranks} rank{'s' * (self.ranks > 1)}"]
-        return ", ".join(
-            parts + [self.device] * (self.device != "cpu") + [f"{self.threads} threads"] * bool(self.threads)
-        )
-
+from .traces import Event, Parting, Trace, differences, first_parting, read_dump, read_trace
 
 #: Runs the program under these orders, and gives the cause of its failure, if any.
 Launch = Callable[[Setup, Orders], str | None]
-
-
-@dataclass
-class Run:
-    label: str
-    trace: Trace
-    failure: str | None = None
-    #: How to run it again: one setup, or for a restart two. A baseline has none.
-    setups: tuple[Setup, ...] = ()
-    verdict: str = "same"
-
-
-@dataclass
-class Report:
-    status: int
-    runs: list[Run]
-    #: What `docs/checking.md` lists, if the runs diverge.
-    divergence: dict[str, Any] | None = None
-    problem: str | None = None
-
-    def as_json(self) -> dict[str, Any]:
-        runs = [{"run": run.label, "operations": len(run.trace.events), "result": run.verdict} for run in self.runs]
-        return {"status": self.status, "runs": runs, "divergence": self.divergence, "problem": self.problem}
-
-    def __str__(self) -> str:
-        table = tabulate(self.as_json()["runs"], "keys")
-        if not (found := self.divergence):
-            return f"{table}\n\n{self.problem or f'The same bits in all {len(self.runs)} runs.'}"
-        lines = [f"First difference: {found['what']}", *_shown(found["line"])]
-        lines.append(f"It differs {found['differs']}: {' against '.join(found['runs'])}.")
-        if index := tuple(found.get("index", ())):
-            lines.append(f"{found['differing']} of {found['size']} elements differ, the first at index {index}.")
-        if "values" in found:
-            lines.append(
-                f"Values: {' against '.join(found['values'])}"
-                + f", {found.get('ulps')} ulps apart" * (found.get("ulps") is not None)
-            )
-        lines += (
-            ["Last line that agreed:", *_shown(found["last_agreed"])]
-            if found["last_agreed"]
-            else ["No line agreed before it."]
-        )
-        return "\n".join([table, "", *lines])
-
-
-def _shown(line: str) -> list[str]:
-    path, _, number = line.rpartition(":")
-    source = linecache.getline(path, int(number)).strip() if number.isdigit() else ""
-    return [f"  {line}", *[f"    {source}"] * bool(source)]
-
-
-def _put_back_checkpoints(folder: Path) -> None:
-    for line in lines_of(folder, 0):
-        if line.get("backup"):
-            os.replace(shutil.copy2(line["backup"], f"{line['checkpoint']}.restoring"), line["checkpoint"])
-        elif "checkpoint" in line:
-            Path(line["checkpoint"]).unlink(missing_ok=True)
+Step = TypeVar("Step", Event, Printed)
 
 
 def _after(events: list[Event], name: str) -> list[Event]:
     return next((events[index + 1 :] for index, event in enumerate(events) if event.name == name), [])
 
 
-def _common_tails(unbroken: list[Event], resumed: list[Event]) -> tuple[list[Event], list[Event]]:
-    """A resumed run starts in its own way, so the two are lined up from their ends."""
-    ours, theirs, count = _after(unbroken, "save_checkpoint"), _after(resumed, "load_checkpoint"), 0
+def _common_tails(ours: list[Step], theirs: list[Step]) -> tuple[list[Step], list[Step]]:
+    """A resumed run starts in its own way, so it is lined up with the unbroken one from their ends."""
+    count = 0
     for one, other in zip(ours[::-1], theirs[::-1]):
-        if (one.name, one.line) != (other.name, other.line):
+        if (getattr(one, "name", ""), one.line) != (getattr(other, "name", ""), other.line):
             break
         count += 1
-    return (ours[-count:], theirs[-count:]) if count else (ours, theirs)
+    return ours[len(ours) - count :], theirs[len(theirs) - count :]
+
+
+def _printed_after(output: Output, name: str) -> list[Printed]:
+    return [line for line in max(output.by_rank, key=len, default=[]) if name in line.after]
+
+
+def _how_they_differ(one: Run, other: Run) -> str:
+    if one is other:
+        return "between ranks"
+    if not one.setups:
+        return "from the baseline"
+    if one.setups == other.setups:
+        return "from run to run"
+    return "after a restart" if len(other.setups) > 1 else "only between layouts"
+
+
+def _described_lines(lines: tuple[Printed | None, Printed | None], one: Run, other: Run) -> dict[str, Any]:
+    return {
+        "operation": "print",
+        "what": "the script prints a differing line",
+        "line": next((each.line for each in lines[::-1] if each and each.line), ""),
+        "last_agreed": None,
+        "differs": _how_they_differ(one, other),
+        "runs": [one.label, other.label],
+        "values": [each.text if each else "(no such line)" for each in lines],
+    }
+
+
+def _not_compared(runs: list[Run], excused: list[str], ignored: Sequence[re.Pattern[str]]) -> Iterator[str]:
+    traces, last = [run.trace for run in runs], runs[-1].trace
+    yield "standard error, and files that the script writes by itself" if last.output else "what is printed or written"
+    if any(trace.records_only for trace in traces):
+        yield "values that are neither recorded nor printed" + ("" if last.records_only else ", with the baseline")
+    if not traces[0].has_threads:
+        yield "printed lines, threads and recorded text with the baseline, which is of version 1: save it again"
+    if skipped := sorted({name for trace in traces for name in trace.skipped}):
+        yield f"work on plain arrays or on a part of the job: {', '.join(skipped)}"
+    if unseen := max((trace.unseen for trace in traces), key=len):
+        yield f"results that stayed pending or that only some ranks gave ({len(unseen)}), the first at {unseen[0]}"
+    if last.records_by_id and not last.records_only:
+        yield "the order of elements outside records, since the script records rows by their ids"
+    if excused:
+        yield f"times, ranks and meshes in printed lines ({len(excused)}), such as {excused[0]!r}"
+    for pattern in ignored:
+        yield f"printed lines that match {pattern.pattern!r}"
 
 
 class Checker:
-    def __init__(self, launch: Launch, progress: Callable[[str], None] = lambda text: None) -> None:
+    def __init__(
+        self,
+        launch: Launch,
+        progress: Callable[[str], None] = lambda text: None,
+        records_only: bool = False,
+        ignored: Sequence[re.Pattern[str]] = (),
+        has_output: bool = False,
+    ) -> None:
         self._launch, self._progress = launch, progress
+        self._records_only, self._ignored, self._has_output = records_only, ignored, has_output
 
     def _execute(
         self, setups: Sequence[Setup], dump: tuple[str, str] | None, read: Callable[[Path, str | None], Any]
     ) -> Any:
         """All but the last of the `setups` stop at their first checkpoint."""
-        with tempfile.TemporaryDirectory(prefix="spmd-check-") as root:
-            folders, failure = list[Path](), None
-            try:
-                for is_last, setup in ((index == len(setups) - 1, setup) for index, setup in enumerate(setups)):
-                    folders.append(Path(tempfile.mkdtemp(dir=root)))
-                    failure = failure or self._launch(
-                        setup, Orders(str(folders[-1]), dump if is_last else None, not is_last)
-                    )
-                return read(folders[-1], failure)
-            finally:
-                for folder in reversed(folders):
-                    _put_back_checkpoints(folder)
+        with tempfile.TemporaryDirectory(prefix="spmd-check-") as root, checkpoints_restored() as backups:
+            for index, setup in enumerate(setups):
+                folder, is_last = tempfile.mkdtemp(dir=root), index == len(setups) - 1
+                orders = Orders(folder, backups, self._records_only, dump if is_last else None, not is_last)
+                if failure := self._launch(setup, orders):
+                    break
+            return read(Path(folder), failure)
 
     def _run(self, label: str, *setups: Setup) -> Run:
         self._progress(label)
-        ranks = setups[-1].ranks
-        trace, failure = self._execute(setups, None, lambda folder, failure: (read_trace(folder, ranks), failure))
-        if not failure and trace.finished != [ranks] * ranks:
-            failure = f"only {trace.finished.count(ranks)} ranks finished as part of a job of {ranks}"
-        return Run(label, trace, failure, setups)
+        mesh, ranks = setups[-1].mesh, setups[-1].ranks
+
+        def read(folder: Path, failure: str | None) -> Run:
+            trace = read_trace(folder, ranks)
+            trace.records_only = self._records_only
+            trace.output = read_output(folder, mesh, ranks) if self._has_output else None
+            if not failure and trace.finished != [ranks] * ranks:
+                failure = f"only {trace.finished.count(ranks)} ranks finished as part of a job of {ranks}"
+            if failure and trace.output and trace.output.by_rank:
+                last_lines = dict.fromkeys(line.text for own in trace.output.by_rank[:8] for line in own[-5:])
+                failure = "\n  ".join([f"{failure.rstrip()}\nIt last printed:", *last_lines])
+            return Run(label, trace, failure, setups)
+
+        run: Run = self._execute(setups, None, read)
+        return run
 
     def check(self, setups: Sequence[Setup], restart: bool = False, baseline: Trace | None = None) -> Report:
         runs = [Run("the baseline", baseline)] if baseline else []
@@ -177,12 +155,30 @@ class Checker:
         return self._report(runs, pairs)
 
     def _parting(self, one: Run, other: Run) -> Parting | None:
-        ours, theirs = one.trace.events, other.trace.events
+        ours, theirs = one.trace.comparable_with(other.trace), other.trace.comparable_with(one.trace)
         if len(other.setups) > 1:
-            ours, theirs = _common_tails(ours, theirs) if not other.failure else ([], [])
+            if other.failure:
+                return None
+            ours, theirs = _after(ours, "save_checkpoint"), _after(theirs, "load_checkpoint")
+            if (tails := _common_tails(ours, theirs))[0]:
+                ours, theirs = tails
         in_any_order = one.trace.records_by_id and one.setups != other.setups
         parting = first_parting(ours, theirs, in_any_order, both_whole=not (one.failure or other.failure))
-        return parting and parting._replace(position=parting.position + len(one.trace.events) - len(ours))
+        if parting is None:
+            return None
+        events = one.trace.events
+        return parting._replace(
+            position=next((at for at, each in enumerate(events) if each is parting.ours), len(events))
+        )
+
+    def _compared_output(self, one: Run, other: Run) -> Comparison | None:
+        if not (one.trace.output and other.trace.output) or one.failure or other.failure:
+            return None
+        ours, theirs = one.trace.output.without(self._ignored), other.trace.output.without(self._ignored)
+        if len(other.setups) > 1:
+            tails = _common_tails(_printed_after(ours, "save_checkpoint"), _printed_after(theirs, "load_checkpoint"))
+            ours, theirs = Output(ours.mesh, [tails[0]]), Output(theirs.mesh, [tails[1]])
+        return Comparison(ours, theirs)
 
     def _report(self, runs: list[Run], pairs: list[tuple[Run, Run]]) -> Report:
         partings = [(parting, one, other) for one, other in pairs if (parting := self._parting(one, other))]
@@ -194,38 +190,52 @@ class Checker:
             )
             partings += [(split, run, run)] if (split := next(splits, None)) else []
             run.verdict = "failed" if run.failure else "reference" if run is runs[0] else "same"
+        misprints, excused = [], dict[str, None]()
         for one, other in pairs:
             other.verdict = f"same as {one.label}" if one is not runs[0] and not other.failure else other.verdict
+            if (comparison := self._compared_output(one, other)) and comparison.difference:
+                other.verdict = "prints a differing line"
+                misprints.append(_described_lines(comparison.difference, one, other))
+            excused |= comparison.excused if comparison else {}
         for parting, _, other in sorted(partings, key=lambda each: -each[0].position):
             other.verdict = f"differs at operation {parting.position + 1}"
         if partings:
             return Report(DIVERGED, runs, self._described(*min(partings, key=lambda each: each[0].position)))
+        if misprints:
+            return Report(DIVERGED, runs, misprints[0])
         if failed := next((run for run in runs if run.failure), None):
             return Report(FAILED, runs, problem=f"The run on {failed.label} failed: {failed.failure}")
-        if not any(event.values for event in runs[-1].trace.events):
-            return Report(
-                FAILED, runs, problem="Nothing was compared: use a sharded array, a Communicator or `spmd.record`."
+        if not all(self._has_compared(one.trace, other.trace) for one, other in pairs):
+            wanted = (
+                "`spmd.record` or print a result"
+                if self._records_only
+                else "use a sharded array, a Communicator or `spmd.record`"
             )
-        return Report(SAME, runs)
+            return Report(FAILED, runs, problem=f"Nothing was compared: {wanted}.")
+        return Report(SAME, runs, not_compared=list(_not_compared(runs, list(excused), self._ignored)))
+
+    def _has_compared(self, one: Trace, other: Trace) -> bool:
+        ours, theirs = one.comparable_with(other), other.comparable_with(one)
+        if any(event.values for event in ours) and any(event.values for event in theirs):
+            return True
+        # Output alone counts only for a script that has used spmd.
+        has_used_spmd = bool(other.events or other.skipped or other.records_only)
+        return has_used_spmd and bool(one.output and other.output and other.output.without(self._ignored).by_rank)
 
     def _described(self, parting: Parting, one: Run, other: Run) -> dict[str, Any]:
         index, ours, theirs, role = parting
         event = theirs or ours
         assert event
-        if one is other or one.setups == other.setups or not one.setups:
-            differs = "between ranks" if one is other else "from run to run" if one.setups else "from the baseline"
-        else:
-            differs = "after a restart" if len(other.setups) > 1 else "only between layouts"
         agreed = (each.line for each in reversed(one.trace.events[:index]) if each.line != event.line and each.values)
-        found = {"operation": event.name, "line": event.line, "last_agreed": next(agreed, None), "differs": differs}
-        found["runs"] = [one.label, other.label]  # type: ignore[assignment]
+        found: dict[str, Any] = {"operation": event.name, "line": event.line, "last_agreed": next(agreed, None)}
+        found |= {"differs": _how_they_differ(one, other), "runs": [one.label, other.label]}
         if not (role and ours and theirs):
             names = [each.name if each else "nothing more" for each in (ours, theirs)]
             return found | {"what": f"one run calls {names[0]} where the other calls {names[1]}"}
         ranks: Sequence[int | None] = (None, None)
         if one is other and ours.split:
             _, *ranks, a, b = ours.split
-            found["runs"] = [f"rank {rank} of {one.label}" for rank in ranks]  # type: ignore[assignment]
+            found["runs"] = [f"rank {rank} of {one.label}" for rank in ranks]
         else:
             a, b = ours.values[role], theirs.values[role]
         gives = role.startswith(("result", "target"))

@@ -5,8 +5,10 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import re
 import signal
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
@@ -17,11 +19,12 @@ from typing import Any
 from tabulate import tabulate
 
 from ..rules.grid import fitted_shape, parse_shape
-from .checker import SAME, Checker, Setup
+from .baselines import load_baseline, save_baseline
+from .checker import Checker
 from .info import findings
 from .launcher import LauncherError, job_command, job_environment, run_job, script_arguments
+from .report import FAILED, SAME, Setup
 from .tracer import ORDERS_VARIABLE, Orders
-from .traces import load_baseline, save_baseline
 
 
 def _listing(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:
@@ -29,6 +32,13 @@ def _listing(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:
         return [convert(word) for word in text.split(",")]
 
     return comma_separated_list
+
+
+def _pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a regular expression: {error}") from None
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -59,6 +69,15 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     check.add_argument("--restart", action="store_true", help="also stop at the first checkpoint, and resume")
     check.add_argument("--save-baseline", type=Path, metavar="FILE", help="keep the results, if all runs agree")
     check.add_argument("--baseline", type=Path, metavar="FILE", help="also compare with results kept earlier")
+    check.add_argument("--records-only", action="store_true", help="compare only `spmd.record`ed values and output")
+    check.add_argument(
+        "--ignore-output",
+        type=_pattern,
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="leave out printed lines that match this regular expression; may be repeated",
+    )
     check.add_argument("--json", action="store_true", help="print the report as JSON")
     info = commands.add_parser("info", help="show the MPI library, its launcher, the GPUs and NCCL")
     return parser, {"run": run, "check": check, "info": info}
@@ -102,7 +121,11 @@ def _check(options: argparse.Namespace) -> int:
     # As for Ctrl-C: the job is stopped, and checkpoints are put back.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     checker = Checker(
-        partial(launch_traced, arguments), lambda label: print(f"running: {label}", file=sys.stderr, flush=True)
+        partial(launch_traced, arguments),
+        lambda label: print(f"running: {label}", file=sys.stderr, flush=True),
+        options.records_only,
+        options.ignore_output,
+        has_output=True,
     )
     report = checker.check(
         list(dict.fromkeys(setups)), options.restart, options.baseline and load_baseline(options.baseline)
@@ -134,3 +157,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         commands[options.command].error(str(error))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+    except Exception:
+        # Python's own status, 1, would read as a divergence.
+        traceback.print_exc()
+        sys.exit(FAILED)

@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from functools import cache
 
-from ..kernels.threads import usable_cores
+from ..kernels.threads import threads_asked_for, usable_cores
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
 # Debian installs both MPIs side by side, under these suffixes.
@@ -56,9 +56,13 @@ def find_launcher() -> tuple[str, bool]:
 
 
 def job_environment(ranks: int, mesh: str | None, device: str | None, threads: int | None = None) -> dict[str, str]:
-    """What the ranks get on top of the user's environment. The user's own thread counts stay."""
-    usual = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or str(max(1, usable_cores() // ranks))
+    """What the ranks get on top of the user's environment. The user's own thread counts stay.
+
+    Other libraries' results change with their thread count, so theirs does not follow the number of ranks.
+    """
+    usual = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or "1"
     settings = {name: str(threads or os.environ.get(name, usual)) for name in _THREAD_VARIABLES}
+    settings["SPMD_THREADS"] = str(threads or threads_asked_for() or max(1, usable_cores() // ranks))
     return settings | {name: value for name, value in (("SPMD_MESH", mesh), ("SPMD_DEVICE", device)) if value}
 
 

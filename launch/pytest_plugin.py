@@ -12,19 +12,21 @@ from typing import Any
 import pytest
 
 from ..collectives import CollectiveError, simulate
+from ..collectives.ending import end_the_job
 from ..collectives.errors import RankGoneError
-from ..collectives.world import end_the_job, group_for
+from ..collectives.world import group_for
 from ..mesh import Mesh
-from .checker import DIVERGED, Checker, Setup
+from .checker import Checker
 from .cli import launch_traced
+from .report import DIVERGED, Setup
 from .tracer import Orders, orders_from_environment, tracing
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "spmd(ranks=(1, 2, 3, 4), meshes=(), devices=None, mpi=False): runs the test on each of these layouts, "
-        "in this process or on real MPI ranks, and fails it if their bits differ",
+        "spmd(ranks=(1, 2, 3, 4), meshes=(), devices=None, mpi=False, records_only=False): runs the test on each of "
+        "these layouts, in this process or on real MPI ranks, and fails it if their bits differ",
     )
 
 
@@ -82,7 +84,9 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
         return True
     errors: list[BaseException] = []
     launch = _on_real_ranks(pyfuncitem) if marker.kwargs.get("mpi") else partial(_in_process, pyfuncitem, errors)
-    report = Checker(launch).check(_setups(*marker.args, **marker.kwargs))
+    layouts = {name: value for name, value in marker.kwargs.items() if name != "records_only"}
+    checker = Checker(launch, records_only=marker.kwargs.get("records_only", False))
+    report = checker.check(_setups(*marker.args, **layouts))
     if errors and report.status != DIVERGED:
         errors[0].add_note(str(report).partition("\n\n")[0])
         raise errors[0]

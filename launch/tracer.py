@@ -7,13 +7,10 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,13 +19,18 @@ import numpy as np
 from ..array import ShardedArray
 from ..collectives.entry import HOOKS, Operation
 from ..collectives.errors import users_line
-from ..collectives.world import group_for
-from ..inspection import rows_by_id
+from ..collectives.group import Group
+from ..collectives.world import group_for, simulated_world
+from ..inspection import parts_of_value, rows_by_id
 from ..kernels.devices import Array, as_plain_array, on_gpu, to_host
 from ..kernels.fingerprint import block_hash, rows_hash
+from ..mesh import Mesh
 from ..pending import SETTLED_HOOKS
 from ..rules import Layout, Shard
 from ..streams import Stream
+from .backups import Keeper, keepers, unwatched, watch_files
+from .capture import capture_output
+from .strands import Strand, current_strand, follow, follow_new_threads, following
 
 _SILENT = frozenset(["resolve", "float, int, bool, item", "Generator.per_rank"])
 #: Their plain arguments may differ between ranks.
@@ -41,6 +43,9 @@ class Orders(NamedTuple):
     """What the checker wants of a run."""
 
     folder: str
+    #: The folder for copies of checkpoints.
+    backups: str
+    records_only: bool = False
     #: The key and role of a value to save, after which the run ends.
     dump: tuple[str, str] | None = None
     stops_at_checkpoint: bool = False
@@ -76,6 +81,10 @@ def _leaves(role: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield role, value
 
 
+def _stand_in(x: Any) -> Any:
+    return ShardedArray(x._mesh, x._layout, x._block, x._pending) if type(x) is ShardedArray else x
+
+
 @lru_cache(maxsize=1024)
 def _kind(dtype: np.dtype, shape: tuple) -> str:
     return f"{dtype.name} {shape}".replace("'", "")
@@ -83,11 +92,14 @@ def _kind(dtype: np.dtype, shape: tuple) -> str:
 
 class Tracer:
     def __init__(self, orders: Orders) -> None:
-        group = group_for()
+        self._group = group = group_for()
         self._orders, self._rank, self._size = orders, group.rank, group.size
         # Unbuffered, since another rank's failure ends this one without warning.
         self._file = open(Path(orders.folder, f"{self._rank}.trace"), "wb", buffering=0)  # noqa: SIM115
-        self._counts: Counter[str] = Counter()
+        self._process, self.keeper = os.getpid(), Keeper(orders.backups)
+        self._skipped: set[tuple[str, bool]] = set()
+        #: The names of those that have been made.
+        self.checkpoint_calls: dict[str, None] = {}
         self._waiting: dict[int, tuple[weakref.ref, str, str]] = {}
         #: Only `from_local` can put rows in an order that depends on the layout.
         self._rows_may_move = self._is_done = False
@@ -95,10 +107,16 @@ class Tracer:
     def write(self, **fields: Any) -> None:
         self._file.write(json.dumps(fields).encode() + b"\n")
 
-    def close(self, has_finished: bool) -> None:
-        if has_finished:
-            self.write(finished=self._size)
+    def finish(self) -> None:
+        self.write(finished=self._size)
+
+    def close(self) -> None:
         self._file.close()
+
+    @property
+    def is_active(self) -> bool:
+        """A forked child is no rank."""
+        return not self._file.closed and os.getpid() == self._process
 
     def _summary(self, key: str, role: str, part: _Part) -> list[Any]:
         """The kind of value, which part this is, its hash, its hash in any order, and its text if it is one number."""
@@ -146,26 +164,22 @@ class Tracer:
             _, key, role = waiting
             self.write(key=key, values={role: self._described(key, role, array)})
 
-    def _next_key(self, sequence: str) -> str:
-        self._counts[sequence] += 1
-        return f"{sequence}#{self._counts[sequence]}"
+    def _write_event(self, strand: Strand, key: str, name: str, values: dict[str, Any], **more: Any) -> None:
+        after = strand.operations
+        self.write(key=key, name=name, line=users_line(), values=values, strand=strand.path, after=after, **more)
 
-    def _record(self, name: str, x: Any, ids: Any = None) -> None:
-        key = self._next_key(f"record {name}")
-        if ids is not None:
-            # Copies, which are resolved and moved in place of what the script holds.
-            rows, ids = rows_by_id(
-                *(
-                    ShardedArray(a._mesh, a._layout, a._block, a._pending) if type(a) is ShardedArray else a
-                    for a in (x, ids)
-                )
-            )
-            x = _whole(rows)._replace(ids=ids)
-        elif type(x) is not ShardedArray and not isinstance(x, _NUMBERS):
-            x = as_plain_array(x)
-        self.write(
-            key=key, name=f"record({name!r})", line=users_line(), values={"value": self._described(key, "value", x)}
-        )
+    def _record(self, strand: Strand, name: str, x: Any, ids: Any = None) -> None:
+        key, values = strand.take_key(f"record {name}"), dict[str, Any]()
+        for role, part in [("value", x)] if isinstance(x, _NUMBERS) and ids is None else parts_of_value(x):
+            if isinstance(part, str):
+                values[role] = ["text", [], 0, None, part]
+            elif ids is None:
+                values[role] = self._described(key, role, part)
+            else:
+                # Copies, which are resolved and moved in place of what the script holds.
+                rows, row_ids = rows_by_id(_stand_in(part), _stand_in(ids))
+                values[role] = self._described(key, role, _whole(rows)._replace(ids=row_ids))
+        self._write_event(strand, key, f"record({name!r})", values)
 
     def _is_input(self, name: str, value: Any, options: dict) -> bool:
         """Whether no traced operation has given this value."""
@@ -173,83 +187,95 @@ class Tracer:
             return not value._pending and value._storage is not None and value._storage.is_exposed
         if name in _TAKE_LOCAL_VALUES or options.get("root") is not None:
             return False
-        is_in_memory = type(value) is np.ndarray or on_gpu(value)
+        is_in_memory = (
+            isinstance(value, np.ndarray) and not isinstance(value, np.memmap | np.ma.MaskedArray)
+        ) or on_gpu(value)
         return isinstance(value, (*_NUMBERS, Stream)) or (is_in_memory and value.dtype.kind in "biufc")
 
     def _reduced(self, name: str, arguments: tuple, options: dict, result: Any) -> Any:
-        if not name.endswith("reduce_scatter"):
+        if not name.endswith("reduce_scatter") or arguments[0].size != self._size:
             return result
         shape = np.shape(arguments[1] if len(arguments) > 1 else options["a"])
         return _Part(result, shape, Layout(shape, [self._size], [Shard(0)]).box(arguments[0].rank))
 
-    def _keep_checkpoint(self, path: Any) -> None:
-        """Lets the checker put back what was there, so that every run starts alike."""
-        target = os.path.realpath(path)
-        if self._rank == 0 and self._next_key(f"checkpoint {target}").endswith("#1"):
-            backup = (
-                shutil.copy2(target, Path(self._orders.folder, f"{len(self._counts)}.old"))
-                if os.path.isfile(target)
-                else None
-            )
-            self.write(checkpoint=target, backup=backup and str(backup))
+    def _with_checkpoint(self, name: str, path: Any, proceed: Callable[[], Any]) -> Any:
+        """Any rank may save, and the checker puts back what was there, so that every run starts alike."""
+        with unwatched():
+            if isinstance(path, str | bytes | os.PathLike):
+                target = os.path.realpath(os.fsdecode(path))
+                (self.keeper.keep if name == "save_checkpoint" else self.keeper.loaded.add)(target)
+            result = proceed()
+        self.checkpoint_calls[name] = None
+        return result
 
-    def around(self, described: Operation, arguments: tuple, options: dict, proceed: Callable[[], Any]) -> Any:
+    def _skip(self, name: str, is_split: bool) -> None:
+        if (name, is_split) not in self._skipped:
+            self._skipped.add((name, is_split))
+            self.write(skipped=name, is_split=is_split)
+
+    def around(self, strand: Strand, described: Operation, arguments: tuple, options: dict, proceed: Callable) -> Any:
         name = f"numpy.{arguments[0].__name__}" if described.name == "ufunc" else described.name
         if self._is_done:
             raise SystemExit
-        if name in _SILENT or name == "record":
-            result = proceed()
-            if name == "record":
-                self._record(*arguments, **options)
-            return result
-        if name == "save_checkpoint":
-            self._keep_checkpoint(arguments[0] if arguments else options["path"])
+        is_checkpoint = name.endswith("_checkpoint")
+        if is_checkpoint:
+            proceed = partial(self._with_checkpoint, name, arguments[0] if arguments else options.get("path"), proceed)
+        if simulated_world.get() not in (None, self._group):
+            self._skip("what runs in `simulate`", is_split=False)
+            return proceed()
+        if name == "record":
+            proceed()
+            return self._record(strand, *arguments, **options)
+        if name in _SILENT or (self._orders.records_only and not is_checkpoint):
+            return proceed()
+        return self._traced(strand, name, arguments[described.name == "ufunc" :], options, proceed)
+
+    def _traced(self, strand: Strand, name: str, arguments: tuple, options: dict, proceed: Callable[[], Any]) -> Any:
         self._rows_may_move |= name == "from_local"
-        skipped = int(described.name == "ufunc")
-        given = [(f"argument {index}", each) for index, each in enumerate(arguments[skipped:], 1)] + list(
-            options.items()
-        )
-        leaves = [leaf for role, value in given for leaf in _leaves(role, value)]
-        key, is_reduction = f"#{self._counts[''] + 1}", name in _REDUCTIONS and arguments[0].size == self._size
-        inputs = (
-            {}
-            if name.startswith("Communicator") or "at" in options
-            else {
-                role: self._described(key, role, value)
-                for role, value in leaves
-                if self._is_input(name, value, options)
-            }
-        )
+        given = [*((f"argument {index}", each) for index, each in enumerate(arguments, 1)), *options.items()]
+        leaves, key = [leaf for role, value in given for leaf in _leaves(role, value)], strand.key()
+        has_inputs = not (name.startswith("Communicator") or "at" in options or self._orders.records_only)
+        inputs = [(role, value) for role, value in leaves if has_inputs and self._is_input(name, value, options)]
+        values = {role: self._described(key, role, value) for role, value in inputs}
         result = proceed()
-        if is_reduction:
-            outputs = [("result", self._reduced(name, arguments, options, result))]
+        if name in _REDUCTIONS:
+            group, outputs = arguments[0]._group, [("result", self._reduced(name, arguments, options, result))]
         else:
             changed = [("target", arguments[0])] if result is None and arguments and name != "gather" else []
             outputs = [
                 (role, each) for role, each in (*_leaves("result", result), *changed) if type(each) is ShardedArray
             ]
-            sharded = [each for _, each in (*outputs, *leaves) if type(each) is ShardedArray]
-            # Ranks do not all take part in work on plain arrays, or on a part of the job.
-            if not name.endswith("_checkpoint") and not (sharded and sharded[0]._mesh.size == self._size):
-                return result
-        values = inputs | {role: self._described(key, role, each) for role, each in outputs}
-        self.write(key=self._next_key(""), name=name, line=users_line(), values=values)
+            group = self._group_of(name, [each for _, each in (*outputs, *leaves)])
+        # Ranks do not all take part in work on plain arrays, or on a part of the job.
+        if group is None or group.size != self._size:
+            if group is not None or name.startswith(("kernel", "Communicator")) or "at" in options:
+                self._skip(name, is_split=group is not None)
+            return result
+        if not self._orders.records_only:
+            values |= {role: self._described(key, role, each) for role, each in outputs}
+        self._write_event(strand, strand.take_key(), name, values, on_own_communicator=group is not self._group)
         if name == "save_checkpoint" and self._orders.stops_at_checkpoint:
             raise SystemExit
         return result
 
-
-_tracer: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
+    def _group_of(self, name: str, values: list[Any]) -> Group | None:
+        """The ranks that have made a call with these results and arguments."""
+        if not name.endswith("_checkpoint"):
+            return next((each._mesh._group for each in values if type(each) is ShardedArray), None)
+        meshes = (getattr(each, "_mesh", each) for each in values)
+        return next((mesh._group for mesh in meshes if isinstance(mesh, Mesh)), self._group)
 
 
 def _around(described: Operation, arguments: tuple, options: dict, proceed: Callable[[], Any]) -> Any:
-    tracer = _tracer.get()
-    return tracer.around(described, arguments, options, proceed) if tracer else proceed()
+    strand = current_strand()
+    if strand and strand.tracer.is_active:
+        return strand.tracer.around(strand, described, arguments, options, proceed)
+    return proceed()
 
 
 def _settled(array: ShardedArray) -> None:
-    if tracer := _tracer.get():
-        tracer.settled(array)
+    if (strand := current_strand()) and strand.tracer.is_active:
+        strand.tracer.settled(array)
 
 
 @cache
@@ -257,21 +283,35 @@ def _install() -> None:
     # First in the list is innermost, so that streams are in order before a block is read.
     HOOKS.insert(0, _around)
     SETTLED_HOOKS.append(_settled)
+    follow_new_threads()
+    watch_files()
+
+
+def trace_this_process(orders: Orders) -> Tracer:
+    """With its output, and to its very end, since threads and `atexit` functions outlive a script."""
+    _install()
+    tracer = Tracer(orders)
+    capture_output(orders.folder, group_for().rank, tracer.checkpoint_calls)
+    keepers.append(tracer.keeper)
+    follow(Strand(tracer))
+    return tracer
 
 
 @contextmanager
 def tracing(orders: Orders) -> Iterator[None]:
     """Traces this rank within a `with` block, and marks the trace as finished unless the block fails."""
     _install()
-    tracer, has_finished = Tracer(orders), False
-    token = _tracer.set(tracer)
+    tracer = Tracer(orders)
+    keepers.append(tracer.keeper)
     try:
-        yield
-        has_finished = True
+        with following(Strand(tracer)):
+            yield
     except SystemExit as stop:
-        has_finished = not stop.code
-        if not has_finished:
+        if stop.code:
             raise
+        tracer.finish()
+    else:
+        tracer.finish()
     finally:
-        _tracer.reset(token)
-        tracer.close(has_finished)
+        keepers.remove(tracer.keeper)
+        tracer.close()

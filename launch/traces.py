@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from .output import Output
 
 
 class Value(NamedTuple):
@@ -27,8 +30,14 @@ class Event:
     line: str
     #: By role, those that the operation receives first. A result that is never resolved is left out.
     values: dict[str, Value]
+    #: Whether the script gave its ranks as an MPI communicator, which on other layouts may be a part of the job.
+    on_own_communicator: bool = False
     #: The role of a value that differs between ranks that should all have the same, those ranks, and their values.
     split: tuple[str, int, int, Value, Value] | None = None
+
+    @property
+    def is_record(self) -> bool:
+        return self.name.startswith("record(")
 
 
 @dataclass
@@ -36,6 +45,26 @@ class Trace:
     events: list[Event] = field(default_factory=list)
     #: The rank count that each finished rank saw.
     finished: list[int] = field(default_factory=list)
+    output: Output | None = None
+    records_only: bool = False
+    #: Whether it would show the events of other threads than the main one.
+    has_threads: bool = True
+    #: The operations that were left out, and whether any of them ran on a part of the job.
+    skipped: dict[str, None] = field(default_factory=dict)
+    has_split_work: bool = False
+    #: The line of each value that stayed pending, or that only some ranks gave their parts of.
+    unseen: list[str] = field(default_factory=list)
+
+    def comparable_with(self, other: Trace) -> list[Event]:
+        """Without the kinds of event that either trace lacks."""
+        events = self.events
+        if self.records_only != other.records_only:
+            events = [event for event in events if event.is_record]
+        if not other.has_threads:
+            events = [event for event in events if not event.key.startswith("thread ")]
+        if (self.has_split_work or other.has_split_work) and self.has_threads and other.has_threads:
+            events = [event for event in events if not event.on_own_communicator]
+        return events
 
     @property
     def records_by_id(self) -> bool:
@@ -60,34 +89,42 @@ def _joined(event: Event, role: str, by_rank: dict[int, list[Any]]) -> Value:
     return own._replace(digest=sum(digests) % 2**64, unordered=None if None in unordered else sum(unordered) % 2**64)
 
 
+def _place(line: dict[str, Any], arrival: int) -> list[tuple]:
+    """A thread's events follow the operation after which it was started."""
+    return [*((operations, 1, *rest) for operations, *rest in line["strand"]), (line["after"], 0, "", arrival)]
+
+
 def read_trace(folder: Path, ranks: int) -> Trace:
-    trace, found = Trace(), dict[str, tuple[Event, dict[str, dict[int, Any]], set[int]]]()
-    places: dict[str, tuple[int, int]] = {}
+    trace, events, places = Trace(), dict[str, Event](), dict[str, list[tuple]]()
+    #: By key, role and rank.
+    found: dict[str, dict[str, dict[int, Any]]] = defaultdict(dict)
     for rank in range(ranks):
-        operations = 0
         for line in lines_of(folder, rank):
-            trace.finished += [line["finished"]] if "finished" in line else []
-            if "key" not in line:
+            if "finished" in line:
+                trace.finished.append(line["finished"])
+            elif "skipped" in line:
+                trace.skipped[line["skipped"]] = None
+                trace.has_split_work |= line["is_split"]
+            if (key := line.get("key")) is None:
                 continue
-            key = line["key"]
-            event, values, callers = found.setdefault(
-                key, (Event(key, line.get("name", ""), line.get("line", ""), {}), {}, set())
-            )
-            operations += key.startswith("#") and "name" in line
-            places.setdefault(key, (operations, len(places)))
-            callers.add(rank)
-            if line.get("name", event.name) != event.name and not event.split:
-                event.split = "call", 0, rank, Value(event.name, 0, None, None), Value(line["name"], 0, None, None)
+            if "name" in line and key not in events:
+                events[key] = Event(key, line["name"], line["line"], {}, line.get("on_own_communicator", False))
+                places[key] = _place(line, len(places))
+            if "name" in line and line["name"] != events[key].name and not events[key].split:
+                ours, theirs = (Value(name, 0, None, None) for name in (events[key].name, line["name"]))
+                events[key].split = "call", 0, rank, ours, theirs
             for role, described in line["values"].items():
-                values.setdefault(role, {}).update({rank: described} if described else {})
-    for key in sorted(found, key=places.__getitem__):
-        event, values, callers = found[key]
-        for role, by_rank in values.items():
+                found[key].setdefault(role, {}).update({rank: described} if described else {})
+    for key in sorted(events, key=places.__getitem__):
+        event = events[key]
+        for role, by_rank in found[key].items():
             # Whole values need not be on every rank, but blocks add up only if none is missing.
             if len(by_rank) == ranks or (
                 by_rank and all(each[1] == [] or _is_whole(each) for each in by_rank.values())
             ):
                 event.values[role] = _joined(event, role, by_rank)
+            else:
+                trace.unseen.append(event.line)
         trace.events.append(event)
     return trace
 
@@ -115,9 +152,7 @@ def first_parting(
             return Parting(index, one, other, None)
         for role in filter(other.values.__contains__, one.values):
             a, b = one.values[role], other.values[role]
-            is_shuffled = (
-                in_any_order and one.key.startswith("#") and a.unordered is not None and a.unordered == b.unordered
-            )
+            is_shuffled = in_any_order and not one.is_record and a.unordered is not None and a.unordered == b.unordered
             if (a.kind, a.text) != (b.kind, b.text) or (a.digest != b.digest and not is_shuffled and a.text is None):
                 return Parting(index, one, other, role)
     if both_whole and len(ours) != len(theirs):
@@ -168,28 +203,3 @@ def differences(a: np.ndarray, b: np.ndarray, ids: np.ndarray | None) -> dict[st
         "values": [str(first), str(second)],
         "ulps": ulps,
     }
-
-
-BASELINE_FORMAT, BASELINE_VERSION = "spmd baseline", 1
-
-
-def save_baseline(path: Path, trace: Trace) -> None:
-    events = [[event.key, event.name, event.line, event.values] for event in trace.events]
-    unfinished = path.with_name(f".{path.name}.partial")
-    unfinished.write_text(json.dumps({"format": BASELINE_FORMAT, "version": BASELINE_VERSION, "events": events}))
-    unfinished.replace(path)
-
-
-def load_baseline(path: Path) -> Trace:
-    try:
-        stored = json.loads(path.read_bytes())
-        if (stored["format"], stored["version"]) == (BASELINE_FORMAT, BASELINE_VERSION):
-            return Trace(
-                [
-                    Event(key, name, line, {role: Value(*each) for role, each in values.items()})
-                    for key, name, line, values in stored["events"]
-                ]
-            )  # type: ignore[misc]
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise ValueError(f"{path} is not a baseline, or is damaged: write one with --save-baseline") from None
-    raise ValueError(f"the baseline {path} has version {stored['version']}, which needs a newer spmd")

@@ -6,15 +6,17 @@ from .accumulator import Accumulator
 from .array import ShardedArray
 from .checkpoints import load_checkpoint, save_checkpoint
 from .collectives import CollectiveError, Communicator, simulate
-from .collectives.world import watch_for_the_end
+from .collectives.ending import watch_for_the_end
 from .creation import arange, empty, full, linspace, ones, zeros
 from .distribution import distribute, from_local
 from .files import load, save, store
 from .fusing import kernel
-from .guarantees import GuaranteeError, require
+from .guarantees import require
 from .indexing import take
 from .inspection import fingerprint, print, record
-from .kernels.translation import KernelError, global_index
+from .kernels.float_modes import GuaranteeError
+from .kernels.frontend.expressions import global_index
+from .kernels.frontend.values import KernelError
 from .local import local_map
 from .mesh import Mesh
 from .pending import resolve

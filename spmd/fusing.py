@@ -13,55 +13,57 @@ import numpy as np
 from .array import ShardedArray
 from .kernels.devices import Array, module_of, on_gpu, to_module
 from .kernels.elementwise import as_loop_operand, common_shape, run_function
+from .kernels.frontend.expressions import WrappedFunction
+from .kernels.frontend.sources import remember_sources
+from .kernels.frontend.translation import Translation, Translator
+from .kernels.frontend.values import Type
 from .kernels.mapping import Counter
 from .kernels.philox import Key
 from .kernels.reducers import reducer_for, sum_dtype
-from .kernels.scalars import stored
 from .kernels.summed_map import SummedMap
-from .kernels.translation import Translation, translate
 from .primitive import as_operand, block_in, blocks_for, checked_out, inferred, mesh_of
 from .reducing import checked_axes, plan_reduction, run
 from .registry import operation
 from .rules import catalog
-from .ufuncs import dtype_kind
 
-_NO_INDEX = np.int64(0)
-
-
-def _inputs(blocks: Sequence[Any], kinds: Sequence[Any], outs: Sequence[Array] = ()) -> list[Any]:
-    return [
-        block if kind is Key else as_loop_operand(block, np.dtype(kind), outs) for block, kind in zip(blocks, kinds)
-    ]
+#: Stands for an operand that the compiled function does not read.
+_UNREAD = np.int64(0)
 
 
-class FusedKernel:
+def _inputs(blocks: Sequence[Any], types: Sequence[Type], outs: Sequence[Array] = ()) -> list[Any]:
+    inputs: list[Any] = []
+    for block, own in zip(blocks, types):
+        if own.literal:
+            inputs.append(_UNREAD)
+        elif type(block) is Key:
+            inputs.append(block)
+        else:
+            inputs.append(as_loop_operand(block, own.dtype, outs))
+    return inputs
+
+
+class FusedKernel(WrappedFunction):
     """Called like a ufunc, on sharded arrays, plain arrays, scalars and random keys."""
 
     def __init__(self, function: FunctionType) -> None:
         if not isinstance(function, FunctionType):
             raise TypeError(f"spmd.kernel takes a Python function, not {type(function).__name__}")
         update_wrapper(self, function)
-        self.scalar_function, self._signature = function, inspect.signature(function)
-        self._translations: dict[tuple, Translation] = {}
+        self.scalar_function, self._translator = function, Translator(function)
+        remember_sources(function)
 
-    def _prepared(self, arguments: tuple, named: dict[str, Any]) -> tuple[list[Any], tuple, Translation]:
-        if named or len(arguments) != len(self._signature.parameters):
-            bound = self._signature.bind(*arguments, **named)
+    def _prepared(self, arguments: tuple, named: dict[str, Any]) -> tuple[list[Any], Translation]:
+        function = self._translator.function
+        if named or len(arguments) != function.__code__.co_argcount:
+            bound = inspect.signature(function, follow_wrapped=False).bind(*arguments, **named)
             bound.apply_defaults()
             arguments = bound.args
         operands = [each if type(each) is Key else as_operand(each) for each in arguments]
-        kinds = tuple([Key if type(each) is Key else dtype_kind(each) for each in operands])
-        # A dtype equals the Python type that it stands for, but promotes otherwise.
-        key = (*kinds, *map(type, kinds))
-        found = self._translations.get(key)
-        if found is None or any(look_up() is not value for look_up, value in found.reads):
-            found = self._translations[key] = translate(self.scalar_function, kinds)
-        return operands, kinds, found
+        return operands, self._translator.translation_for(operands)
 
     @operation(rule=catalog.elementwise(2), name="kernel")
     def __call__(self, *arguments: Any, out: Any = None, **named: Any) -> Any:
-        operands, kinds, (function, result, uses_index, _) = self._prepared(arguments, named)
-        dtypes = [stored(kind) for kind in (result if isinstance(result, tuple) else [result])]
+        operands, (function, dtypes, uses_index, types) = self._prepared(arguments, named)
         outs = list(out if isinstance(out, tuple) else [out] * (out is not None))
         if outs and (
             len(outs) != len(dtypes) or not all(np.can_cast(a, b.dtype, "same_kind") for a, b in zip(dtypes, outs))
@@ -87,7 +89,7 @@ class FusedKernel:
                 layouts, layout = inferred(catalog.elementwise(len(operands)), mesh, operands)
                 blocks, targets = [block_in(mesh, *each) for each in zip(operands, layouts)], []
             xp, whole, box, shape = mesh._xp, layout.shape, layout.box(mesh.rank), layout.block_shape(mesh.rank)
-        inputs = [Counter.of_box(whole, box) if uses_index else _NO_INDEX, *_inputs(blocks, kinds, targets)]
+        inputs = [Counter.of_box(whole, box) if uses_index else _UNREAD, *_inputs(blocks, types, targets)]
         computed = run_function(function, dtypes, xp, inputs, shape, targets)
         if outs or layout is None:
             return out if outs else computed
@@ -100,10 +102,10 @@ class FusedKernel:
     @operation(rule=catalog.reduction("sum", (2, 2), (0,)), name="kernel.sum")
     def sum(self, *arguments: Any, axis: Any = None, keepdims: bool = False, **named: Any) -> ShardedArray:
         """The exact sum of the results, which are never all in memory."""
-        operands, kinds, (function, result, uses_index, _) = self._prepared(arguments, named)
-        if isinstance(result, tuple):
+        operands, (function, dtypes, uses_index, types) = self._prepared(arguments, named)
+        if len(dtypes) > 1:
             raise TypeError("only a kernel with one result can be summed")
-        mesh, dtype = mesh_of(operands), stored(result)
+        mesh, dtype = mesh_of(operands), dtypes[0]
         layouts, layout = inferred(catalog.elementwise(len(operands)), mesh, operands)
         summing = reducer_for("sum", dtype, sum_dtype(dtype), checked_axes(axis, len(layout.shape)))
         plan = plan_reduction(
@@ -111,8 +113,8 @@ class FusedKernel:
         )
         blocks = [block_in(mesh, *each) for each in zip(operands, layouts)]
         inputs = [
-            Counter.of_box(layout.shape, layout.box(mesh.rank)) if uses_index else _NO_INDEX,
-            *_inputs(blocks, kinds),
+            Counter.of_box(layout.shape, layout.box(mesh.rank)) if uses_index else _UNREAD,
+            *_inputs(blocks, types),
         ]
         return run(plan, SummedMap(summing, function, dtype, plan.block_shape, mesh._xp), mesh, inputs)
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import builtins
 import hashlib
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,13 @@ import numpy as np
 from .array import ShardedArray
 from .collectives.group import Group
 from .collectives.world import group_for
-from .kernels.devices import Array, as_plain_array, checked_dtype, module_of, to_module
+from .kernels.devices import Array, as_plain_array, checked_dtype, module_of, on_gpu, to_module
 from .kernels.fingerprint import block_hash, rows_hash
 from .movement import layout_of, moved
 from .pending import resolve
 from .registry import operation
 from .rules import Layout, Shard
+from .streams import Stream
 
 
 def rows_by_id(x: Any, ids: Any) -> tuple[Array, Array]:
@@ -36,13 +38,62 @@ def rows_by_id(x: Any, ids: Any) -> tuple[Array, Array]:
     return moved(x, layout)._block, moved(ids, layout.with_axes([0]))._block
 
 
+def _as_numbers(value: Any) -> Array | None:
+    """None for a value that NumPy does not take for one array of numbers."""
+    if type(value) is ShardedArray or on_gpu(value):
+        return value
+    # Ragged lists, and lists of sharded arrays.
+    with suppress(*((TypeError, ValueError) if isinstance(value, list | tuple) else ())):
+        array = as_plain_array(value)
+        return array if array.dtype.kind in "biufcmM" else None
+    return None
+
+
+def parts_of_value(value: Any, path: str = "value") -> Iterator[tuple[str, Array | str]]:
+    """What a nested value is compared by: arrays, and text for all else. The order of a dict does not count."""
+    if isinstance(value, Mapping):
+        items = sorted(((repr(key), item) for key, item in value.items()), key=lambda each: each[0])
+        yield path, f"a dict of {', '.join(key for key, _ in items)}"
+        for key, item in items:
+            yield from parts_of_value(item, f"{path}[{key}]")
+    elif (array := _as_numbers(value)) is not None:
+        yield path, array
+    elif isinstance(value, list | tuple):
+        yield path, f"a sequence of {len(value)}"
+        for index, item in enumerate(value):
+            yield from parts_of_value(item, f"{path}[{index}]")
+    elif isinstance(value, np.ndarray | np.generic):
+        yield from parts_of_value(value.tolist(), path)
+    elif value is None or isinstance(value, str | bytes | int | Stream):
+        yield path, repr(value)
+    else:
+        raise TypeError(
+            f"{path} is a {type(value).__name__}, which cannot be compared: use arrays, numbers, strings, bytes, "
+            "None, and lists, tuples and dicts of them"
+        )
+
+
+def _digits(text: str) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+
+
 @operation(waits=True)
 def fingerprint(x: Any, ids: Any = None) -> str:
     """16 hex digits that stand for the shape, the dtype, and each value at its position.
 
     For a sharded array this is a collective; a plain array with the same values gives the same digits. With
-    `ids`, row i counts as standing at `ids[i]`, and a plain `x` holds this rank's rows of the job's.
+    `ids`, row i counts as standing at `ids[i]`, and a plain `x` holds this rank's rows of the job's. Dicts, lists
+    and tuples may be nested, and may also hold strings, bytes and None.
     """
+    parts = list(parts_of_value(x))
+    if not isinstance(parts[0][1], str):
+        return _array_fingerprint(parts[0][1], ids)
+    return _digits(
+        repr([(path, part if isinstance(part, str) else _array_fingerprint(part, ids)) for path, part in parts])
+    )
+
+
+def _array_fingerprint(x: Array, ids: Any) -> str:
     group = x._mesh._group if type(x) is ShardedArray else group_for() if ids is not None else Group(None)
     if ids is not None:
         x, ids = rows_by_id(x, ids)
@@ -53,12 +104,11 @@ def fingerprint(x: Any, ids: Any = None) -> str:
         own = [block_hash(x._block, x.shape, x.local_slices) if is_first else 0, 0]
         call = f"the fingerprint of {x.dtype.name} in {x._layout}"
     else:
-        x = as_plain_array(x)
         call = checked_dtype(x.dtype).name
         own = [block_hash(x, x.shape, tuple(slice(0, length) for length in x.shape)), 0]
     total, rows = group.agree(call, [(np.array(own, np.uint64), np.add)])[0].tolist()
     shape = x.shape if ids is None else (rows, *x.shape[1:])
-    return hashlib.blake2b(f"{x.dtype.name} {shape} {total}".encode(), digest_size=8).hexdigest()
+    return _digits(f"{x.dtype.name} {shape} {total}")
 
 
 @operation(rule="none")
@@ -66,6 +116,7 @@ def record(name: str, x: Any, ids: Any = None) -> None:
     """Names a value for `spmd check` to compare. It does nothing in other runs, and leaves a result pending.
 
     A plain `x` must be the same on all ranks that record it, unless it holds this rank's rows, with their `ids`.
+    It may be nested, as for `fingerprint`.
     """
     if not isinstance(name, str):
         raise TypeError(f"record takes a name first, then the value: got {type(name).__name__}")

@@ -5,15 +5,12 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
-from .collectives.world import group_for
+from .collectives.world import group_for, is_a_ranks_child
+from .gpus import gpus
 from .kernels.devices import module_for
-from .policies import streams
 from .rules.grid import fitted_shape, parse_shape, unravel
-
-_LOCAL_RANK_VARIABLES = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 
 
 class Mesh:
@@ -34,7 +31,8 @@ class Mesh:
         self._group = group_for(comm)
         self.rank, self.size = self._group.rank, self._group.size
         if shape is None:
-            shape = parse_shape(os.environ.get("SPMD_MESH", "-1")) if comm is None else -1
+            is_given = "SPMD_MESH" in os.environ and comm is None and not (self.size == 1 and is_a_ranks_child())
+            shape = parse_shape(os.environ["SPMD_MESH"]) if is_given else -1
         self.shape = fitted_shape(shape, self.size)
         self.coords = unravel(self.rank, self.shape)
         self.names = None if names is None else (names,) if isinstance(names, str) else tuple(names)
@@ -43,9 +41,9 @@ class Mesh:
 
     def _use(self, device: str) -> None:
         self.device, self._xp = device, module_for(device)
+        self._gpu: int | None = None
         if device == "cuda":
-            _choose_gpu()
-            streams()
+            self._gpu = gpus().for_a_new_mesh()
 
     def _on(self, device: str) -> Mesh:
         other = copy.copy(self)
@@ -57,7 +55,7 @@ class Mesh:
         return len(self.shape)
 
     def _key(self) -> tuple:
-        return self._group, self.shape, self.device
+        return self._group.members, self.shape, self.device, self._gpu
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Mesh) and self._key() == other._key()
@@ -68,16 +66,3 @@ class Mesh:
     def __repr__(self) -> str:
         names = f", names={self.names}" if self.names else ""
         return f"Mesh({self.shape}{names}, device={self.device!r})"
-
-
-@cache
-def _choose_gpu() -> None:
-    """Ranks on one node take its GPUs in turn."""
-    cuda = module_for("cuda").cuda
-    try:
-        gpus = cuda.runtime.getDeviceCount()
-    except cuda.runtime.CUDARuntimeError as error:
-        raise RuntimeError(f'device "cuda" needs an NVIDIA GPU and its driver ({error})') from None
-    local_rank = next((os.environ[name] for name in _LOCAL_RANK_VARIABLES if name in os.environ), None)
-    if local_rank is not None:
-        cuda.Device(int(local_rank) % gpus).use()

@@ -10,6 +10,8 @@ def pytest_addoption(parser):
     parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="where the arrays live")
     parser.addoption("--compile-for-gpu", action="store_true", help="also compile every GPU kernel")
     parser.addoption("--examples", type=int, default=60, help="cases for each property-based test")
+    parser.addoption("--kernels", type=int, default=12, help="random kernel bodies to compile")
+    parser.addoption("--program-seed", type=int, default=0)
 
 
 def pytest_configure(config):

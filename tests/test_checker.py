@@ -36,8 +36,9 @@ START = """
     total = x.sum()
 """
 FAULTS = {
+    # Python 3.12 compensates in `sum`, which would hide the fault.
     "raw sum": (
-        "y = x - MPI.COMM_WORLD.allreduce(sum(x.local.tolist()))",
+        "y = x - MPI.COMM_WORLD.allreduce(np.cumsum(x.local.tolist()).item(-1))",
         "numpy.subtract receives",
         "only between layouts",
     ),

@@ -22,11 +22,11 @@ from spmd.kernels import (
 from spmd.kernels.arithmetic import numpy_arithmetic
 from spmd.kernels.fingerprint import hash_kernel
 from spmd.kernels.formulas import FORMULAS, SHORTCUTS, clipped, conversion
+from spmd.kernels.frontend.translation import Translator
 from spmd.kernels.gpu_loops import Reading
 from spmd.kernels.mapping import Counter, map_kernel
 from spmd.kernels.philox import Key
 from spmd.kernels.rounding import Division
-from spmd.kernels.translation import translate
 
 pytestmark = pytest.mark.nvrtc
 F2, F4, F8, C8, C16, BOOL, I8 = map(np.dtype, "efdFD?l")
@@ -103,24 +103,20 @@ def elementwise_kernels():
 
 def user_kernels():
     import test_user_functions as users
+    from kernel_bodies import random_kernel
 
-    cases = [
-        (users.arithmetic, F4, F4),
-        (users.bit_twiddling, np.dtype("I"), np.dtype("h")),
-        (users.control_flow, I8, F8),
+    calls = [
+        (users.arithmetic, [np.ones(1, F4), np.ones(1, F4)]),
+        (users.bit_twiddling, [np.ones(1, "I"), np.ones(1, "h")]),
+        (users.control_flow, [np.ones(1, I8), np.ones(1, F8)]),
+        (users.transcendental.scalar_function, [np.ones(1, F4)]),
+        (users.noisy.scalar_function, [np.ones(1, F8), Key(0, 0, 0, 0, 0)]),
+        *(random_kernel(seed)[:2] for seed in range(4)),
     ]
-    for function, *kinds in [
-        *cases,
-        (users.transcendental.scalar_function, F4),
-        (users.noisy.scalar_function, F8, Key),
-    ]:
-        translated, result, _, _ = translate(function, tuple(kinds))
-        yield map_kernel(
-            translated,
-            tuple(map(np.dtype, result if isinstance(result, tuple) else [result])),
-            (Counter, *kinds),
-            in_fours=True,
-        )
+    for function, arguments in calls:
+        translated, dtypes, _, types = Translator(function).translation_for(arguments)
+        kinds = [Key if type(each) is Key else own.dtype for each, own in zip(arguments, types)]
+        yield map_kernel(translated, dtypes, (Counter, *kinds), in_fours=True)
 
 
 def random_kernels():
@@ -168,3 +164,13 @@ def test_kernels_compile(family, half, tmp_path, monkeypatch):
     for kernel in list(family())[half::2]:
         name, code = gpu_target.build(kernel, "90")
         assert name.encode() in code, kernel
+
+
+def test_a_gpu_that_nvrtc_does_not_know(tmp_path, monkeypatch):
+    from spmd.kernels import gpu_target
+
+    monkeypatch.setenv("SPMD_CACHE_DIR", str(tmp_path))
+    name, code = gpu_target.build(hash_kernel(np.dtype("u8")), "990")
+    assert f".entry {name}".encode() in code
+    with pytest.raises(RuntimeError, match="`cuda12` extra"):
+        gpu_target.build(hash_kernel(np.dtype("u8")), "35")

@@ -1,6 +1,7 @@
 """Real jobs: the launcher, failures, the example, and the suite itself under MPI."""
 
 import os
+import re
 import sys
 import time
 
@@ -31,7 +32,7 @@ def test_run_passes_on_arguments_mesh_threads_and_status(tmp_path):
     (tmp_path / "launch.py").write_text("ANSWER = 42")
     body = """
         import os, launch
-        spmd.print(spmd.Mesh().shape, sys.argv[1:], os.environ["OMP_NUM_THREADS"], launch.ANSWER, __name__)
+        spmd.print(spmd.Mesh().shape, sys.argv[1:], os.environ["SPMD_THREADS"], launch.ANSWER, __name__)
         spmd.Communicator().allsum(0)
         sys.exit(7)
     """
@@ -164,7 +165,8 @@ def test_the_demo_on_a_users_file(tmp_path):
     np.save(tmp_path / "plain.npy", field)
     np.save(tmp_path / "odd one.npy", np.asfortranarray(field.astype(">f8")))
     plain, odd = (spmd_run(example, tmp_path / "plain.npy"), spmd_run("-n", 2, example, tmp_path / "odd one.npy"))
-    assert plain.stdout.splitlines()[-1] == odd.stdout.splitlines()[-1]
+    plain, odd = (re.findall(r"fingerprint: \w+", job.stdout) for job in (plain, odd))
+    assert plain == odd != []
     assert "cannot use" in spmd_run(example, __file__).stderr
 
 
@@ -179,6 +181,7 @@ def test_the_demo_on_a_users_file(tmp_path):
 def test_a_rank_that_goes_ends_the_job_with_the_cause(tmp_path, ending, others, cause):
     body = f"""
         import os
+import re
         from mpi4py import MPI
         comm = spmd.Communicator()
         {ending} if comm.rank == 1 else {others}

@@ -126,7 +126,9 @@ def test_few_terms_for_each_of_many_results():
 @pytest.mark.skipif(REAL_RANKS > 0, reason="measures one rank")
 @pytest.mark.parametrize("dtype", [np.float16, np.float64, ">f8"])
 @pytest.mark.parametrize("view", [np.s_[:], np.s_[1:-1, 1:-1], np.s_[::-2, ::3]])
-def test_a_full_reduction_copies_no_input(dtype, view):
+def test_a_full_reduction_copies_no_input(dtype, view, monkeypatch):
+    # Each thread has a small buffer of its own.
+    monkeypatch.setattr("spmd.kernels.threads.thread_count", lambda: 2)
     block = np.ones((3000, 2000), dtype)[view]
     x = spmd.from_local(block, spmd.Mesh(device="cpu"), [Shard(0)])
     assert (float(x.mean()), float(x.max())) == (1, 1)

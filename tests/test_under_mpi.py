@@ -1,5 +1,8 @@
 """Runs only when pytest itself is under MPI; `test_jobs.py` starts it there."""
 
+import time
+from threading import Thread
+
 import numpy as np
 import pytest
 from layouts import REAL_RANKS
@@ -55,3 +58,32 @@ def test_a_message_past_two_gigabytes():
     marks = [0, 2**30, 2**31]
     sent[marks] = 1, 2, 3
     assert comm.broadcast(sent if comm.rank == 0 else None)[marks].tolist() == [1, 2, 3]
+
+
+@pytest.mark.mpi
+def test_a_duplicate_is_a_channel_of_its_own(world):
+    duplicates, sums = {value: world.Dup() for value in (1, 1000)}, {}
+
+    def work(value, delay):
+        comm = spmd.Communicator(duplicates[value])
+        time.sleep(delay)
+        sums[value] = {int(comm.allsum(value)) for _ in range(20)}
+
+    threads = [
+        Thread(target=work, args=(value, (index + world.rank) % 2 / 10)) for index, value in enumerate(duplicates)
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert sums == {1: {world.size}, 1000: {1000 * world.size}}
+    assert int((spmd.ones(5, mesh=spmd.Mesh(comm=duplicates[1])) + spmd.ones(5)).sum()) == 10
+
+
+@pytest.mark.mpi
+@pytest.mark.skipif(REAL_RANKS != 2, reason="once is enough")
+def test_freed_communicators_give_their_channels_back(world):
+    for _ in range(3000):
+        duplicate = world.Dup()
+        assert spmd.Communicator(duplicate).allsum(1) == world.size
+        duplicate.Free()

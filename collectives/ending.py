@@ -1,0 +1,133 @@
+"""Watches how this rank ends. Without that, the others could wait for ever for one that has failed or left."""
+
+from __future__ import annotations
+
+import atexit
+import dis
+import gc
+import importlib
+import importlib.util
+import os
+import sys
+import time
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.machinery import ModuleSpec
+from types import ModuleType, TracebackType
+from typing import NoReturn
+
+from .world import claim_the_rank, may_have_other_ranks, own_launch, running_mpi
+
+# MPICH's launcher drops what it has not yet read when a rank aborts.
+_SECONDS_TO_FORWARD_OUTPUT = 0.25
+
+
+def end_the_job(cause: str, status: int = 1) -> None:
+    """Ends every rank. MPI starts if need be, since a launcher may not notice a rank that ends before that."""
+    mpi, launch = running_mpi(), own_launch()
+    rank, size = (mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size) if mpi else (launch.rank, launch.size or "several")
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        # One write, so that the ranks' lines do not mix and none is lost to the abort.
+        os.write(2, f"spmd: rank {rank} of {size} failed:\n{cause}".encode(errors="replace"))
+        time.sleep(_SECONDS_TO_FORWARD_OUTPUT)
+        from mpi4py import MPI
+
+        if not MPI.Is_finalized():
+            MPI.COMM_WORLD.Abort(status)
+    finally:
+        os._exit(status)
+
+
+class _Exit:
+    """Finds out the script's exit status, which Python does not tell an `atexit` function."""
+
+    def __init__(self) -> None:
+        self._code: object = None
+        self._main_frame = [frame for frame, _ in traceback.walk_stack(None)][-1]
+        self._usual_flush = sys.stderr.flush
+        sys.exit = self._exit
+        with suppress(AttributeError):
+            sys.stderr.flush = self._flush  # type: ignore[method-assign]
+
+    def _exit(self, code: object = None, /) -> NoReturn:
+        self._code = code
+        raise SystemExit(code)
+
+    def _flush(self) -> None:
+        """Python flushes after a script's last line, while the exception of a `raise SystemExit` is still alive."""
+        self._usual_flush()
+        if sys._getframe().f_back is None and self._was_raised():
+            exits = [each for each in gc.get_objects() if issubclass(type(each), SystemExit)]
+            self._code = exits[0].code if len(exits) == 1 else self._code
+
+    def _was_raised(self) -> bool:
+        """A script that has caught its `SystemExit` goes on, and then returns."""
+        frame = self._main_frame
+        return not dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
+
+    @property
+    def code(self) -> object:
+        return self._code if self._was_raised() else None
+
+
+def _leave(process: int, ending: _Exit | None) -> None:
+    """Starts MPI if need be, since launchers do not notice a rank that ends well before MPI has started."""
+    if process != os.getpid() or not may_have_other_ranks():
+        return
+    with suppress(ImportError, RuntimeError):
+        from .mpi import leave
+
+        code = ending and ending.code
+        if code is None or code == 0:
+            leave(has_failed=False)
+        elif not leave(has_failed=True):
+            # The others may be in a wait that is not spmd's.
+            end_the_job(
+                f"it called sys.exit({code!r}), and other ranks went on\n", code if isinstance(code, int) else 1
+            )
+
+
+def _watch_for_finalize() -> None:
+    if running_mpi():
+        importlib.import_module(".mpi", __package__)
+
+
+class _AfterMpiStarts:
+    """A script may import mpi4py after spmd, and call `MPI.Finalize()` before it makes any mesh."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name != "mpi4py.MPI":
+            return None
+        sys.meta_path.remove(self)
+        spec = importlib.util.find_spec(name)
+        if spec and spec.loader:
+            start = spec.loader.exec_module
+
+            def start_and_watch(module: ModuleType) -> None:
+                start(module)
+                _watch_for_finalize()
+
+            spec.loader.exec_module = start_and_watch  # type: ignore[method-assign]
+        return spec
+
+
+def watch_for_the_end() -> None:
+    claim_the_rank()
+    ending = None
+    if may_have_other_ranks():
+        ending = _Exit()
+        _watch_for_finalize()
+        if "mpi4py.MPI" not in sys.modules:
+            sys.meta_path.insert(0, _AfterMpiStarts())
+    atexit.register(_leave, os.getpid(), ending)
+    usual_hook = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if not may_have_other_ranks():
+            return usual_hook(kind, error, trace)
+        end_the_job("".join(traceback.format_exception(kind, error, trace)))
+
+    sys.excepthook = hook
