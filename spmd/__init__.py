@@ -9,7 +9,7 @@ from .collectives import CollectiveError, Communicator, simulate
 from .collectives.ending import watch_for_the_end
 from .creation import arange, empty, full, linspace, ones, zeros
 from .distribution import distribute, from_local
-from .files import load, save, store
+from .files import load, save
 from .fusing import kernel
 from .guarantees import require
 from .indexing import take
@@ -25,6 +25,7 @@ from .policies import policy, synchronize
 from .rules import Partial, Replicate, Shard
 from .shifting import halo
 from .statistics import nanaverage, reduction_grad
+from .storing import store
 
 __all__ = [
     "Accumulator",
