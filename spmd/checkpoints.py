@@ -8,14 +8,16 @@ import os
 import struct
 from collections.abc import Iterator, Mapping
 from functools import reduce
-from typing import Any
+from itertools import accumulate
+from math import prod
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from .accumulator import Accumulator
 from .array import ShardedArray
 from .creation import checked_mesh, created
-from .files import CHECKPOINT_MAGIC, wrong_format
+from .files import CHECKPOINT_MAGIC, is_possible_shape, wrong_format
 from .inspection import fingerprint
 from .kernels.devices import as_plain_array, checked_dtype, on_gpu, to_host
 from .kernels.digits import Window
@@ -25,12 +27,25 @@ from .primitive import as_sharded
 from .random import Generator
 from .registry import operation
 from .rules import Layout, Replicate, Shard
-from .storage import SharedFile, agreed_path, write_atomically
+from .storage import Reader
+from .versions import FilePath, agreed_path, different_files, one_version, write_atomically
 
 VERSION = 1
 #: The magic bytes, the version, and the manifest's length and SHA-256.
 _HEAD = struct.Struct("<8sIQ32s")
 _CONTAINERS = {"list": list, "tuple": tuple}
+# Far enough below Python's recursion limit that whatever is saved also loads.
+_DEEPEST = 100
+_HASHED_AT_ONCE = 1 << 20
+
+
+def _is_plain_array(value: object) -> bool:
+    """Other subclasses mean more than their elements. A read-only one is what `.local` gives."""
+    if type(value) in (np.ndarray, np.memmap):
+        return True
+    if isinstance(value, np.ma.MaskedArray | np.matrix):
+        return False
+    return isinstance(value, np.ndarray) and not value.flags.writeable
 
 
 class _Encoder:
@@ -75,7 +90,7 @@ class _Encoder:
             parent = value._parent or value
             self.generators += [parent] * (parent not in self.generators)
             return {"generator" if parent is value else "per_rank": self.generators.index(parent)}
-        if kind in (np.ndarray, np.memmap) or isinstance(value, np.generic) or on_gpu(value):
+        if _is_plain_array(value) or isinstance(value, np.generic) or on_gpu(value):
             tag = "scalar" if isinstance(value, np.generic) else "device_array" if on_gpu(value) else "array"
             return {tag: self._array(as_sharded(self._mesh, as_plain_array(value)), fingerprint(value))}
         raise TypeError(
@@ -84,12 +99,14 @@ class _Encoder:
         )
 
 
-def _meshes_in(value: Any) -> Iterator[Mesh]:
+def _meshes_in(value: Any, depth: int = 0) -> Iterator[Mesh]:
+    if depth > _DEEPEST:
+        raise ValueError(f"the state holds itself, or is nested more than {_DEEPEST} deep: flatten it")
     if type(value) in (ShardedArray, Accumulator) and value._mesh:
         yield value._mesh
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _meshes_in(item)
+            yield from _meshes_in(item, depth + 1)
 
 
 def _digest(tree: Any) -> str:
@@ -97,7 +114,7 @@ def _digest(tree: Any) -> str:
 
 
 @operation(rule="own block", waits=True)
-def save_checkpoint(path: Any, state: Mapping[Any, Any]) -> None:
+def save_checkpoint(path: FilePath, state: Mapping[Any, Any]) -> None:
     """Saves a dict of arrays, generators, accumulators and plain values, which may be nested.
 
     Whatever happens, the path holds the previous checkpoint or the new one, whole.
@@ -129,41 +146,54 @@ def _damaged(path: str, cause: str) -> ValueError:
     return ValueError(f"the checkpoint {path} is damaged: {cause}")
 
 
-def _manifest(path: str) -> tuple[dict[str, Any], list[int]]:
-    """The manifest, and where each array starts."""
-    with open(path, "rb") as file:
-        head, size = file.read(_HEAD.size), os.fstat(file.fileno()).st_size
-        if not head.startswith(CHECKPOINT_MAGIC):
-            raise wrong_format(path, head, "a checkpoint, or its start is damaged")
-        _, version, length, digest = _HEAD.unpack(head.ljust(_HEAD.size, b"\xff"))
-        if len(head) == _HEAD.size and version != VERSION:
-            raise ValueError(f"the checkpoint {path} is damaged, or its format {version} needs a newer spmd")
-        text = file.read(min(length, size))
-    if len(text) != length or hashlib.sha256(text).digest() != digest:
+def _manifest_text(path: str, file: BinaryIO) -> bytes:
+    head = file.read(_HEAD.size)
+    if not head.startswith(CHECKPOINT_MAGIC):
+        raise wrong_format(path, head, "a checkpoint, or its start is damaged")
+    _, version, length, digest = _HEAD.unpack(head.ljust(_HEAD.size, b"\xff"))
+    if len(head) == _HEAD.size and version != VERSION:
+        raise ValueError(f"the checkpoint {path} is damaged, or its format {version} needs a newer spmd")
+    if _HEAD.size + length > os.fstat(file.fileno()).st_size:
+        raise _damaged(path, "it ends within its manifest")
+    # In pieces first, since a damaged length may be more than the memory holds.
+    found = hashlib.sha256()
+    for start in range(0, length, _HASHED_AT_ONCE):
+        found.update(file.read(min(_HASHED_AT_ONCE, length - start)))
+    if found.digest() != digest:
         raise _damaged(path, "its manifest does not match its checksum")
-    manifest = json.loads(text)
-    offsets = np.cumsum([_HEAD.size + length, *manifest["bytes"]]).tolist()
-    if offsets[-1] != size:
-        raise _damaged(path, f"it has {size} bytes instead of {offsets[-1]}")
+    file.seek(_HEAD.size)
+    return file.read(length)
+
+
+def _manifest(path: str, text: bytes, size: int) -> tuple[dict[str, Any], list[int]]:
+    """The manifest, and where each array starts."""
+    try:
+        manifest = json.loads(text)
+        offsets = list(accumulate(manifest["bytes"], initial=_HEAD.size + len(text)))
+    except (LookupError, RecursionError, TypeError, ValueError) as error:
+        raise _damaged(path, f"its manifest cannot be read ({error!r:.200})") from None
+    if offsets[-1] != size or offsets != sorted(offsets):
+        raise _damaged(path, f"it has {size} bytes, and its manifest lists {offsets[-1]}")
     return manifest, offsets
 
 
 class _Decoder:
-    def __init__(self, mesh: Mesh, path: str, manifest: dict[str, Any], offsets: list[int]) -> None:
-        self._mesh, self._path, self._offsets = mesh, path, offsets
+    def __init__(self, mesh: Mesh, path: str, reader: Reader, manifest: dict[str, Any], offsets: list[int]) -> None:
+        self._mesh, self._path, self._reader, self._offsets = mesh, path, reader, offsets
         self._generators = [Generator._restored(state, mesh) for state in manifest["generators"]]
 
     def _array(self, node: dict[str, Any], placements: Any) -> ShardedArray:
-        mesh, shape = self._mesh, node["shape"]
+        mesh, shape, dtype = self._mesh, node["shape"], checked_dtype(node["dtype"])
+        start, stop = self._offsets[node["index"]], self._offsets[node["index"] + 1]
+        if not is_possible_shape(shape, dtype) or prod(shape) * dtype.itemsize != stop - start:
+            raise _damaged(self._path, "an array's shape does not match its size")
         if placements is None:
             # On a mesh with more axes, those go on sharding what the last one did.
             axes = (node["sharded"] + node["sharded"][-1:] * mesh.ndim)[: mesh.ndim]
             placements = [Replicate() if axis is None else Shard(axis) for axis in axes]
         lacking = [isinstance(each, Shard) and not -len(shape) <= each.axis < len(shape) for each in placements]
         layout = Layout(shape, mesh.shape, [Replicate() if lacks else each for each, lacks in zip(placements, lacking)])
-        file = SharedFile(mesh, self._path, os.O_RDONLY)
-        x = file.read(self._offsets[node["index"]], layout.resolved(), checked_dtype(node["dtype"]).newbyteorder("<"))
-        file.close(f"loading {layout}")
+        x = self._reader.read(start, layout.resolved(), dtype.newbyteorder("<"))
         if fingerprint(x) != node["fingerprint"]:
             raise _damaged(self._path, f"a {x.dtype} array of shape {x.shape} does not match its checksum")
         return created(mesh, layout, x._block)
@@ -202,21 +232,27 @@ class _Decoder:
 
 
 @operation(rule="own block", waits=True)
-def load_checkpoint(path: Any, mesh: Mesh | None = None, placements: Any = None) -> dict[Any, Any]:
+def load_checkpoint(path: FilePath, mesh: Mesh | None = None, placements: Any = None) -> dict[Any, Any]:
     """The state that was saved, with even cuts on this mesh.
 
     Arrays get the placements that they had, or `placements`: one list for all, or a dict of lists by key.
     """
     mesh = checked_mesh(mesh)
-    path, found = agreed_path(mesh, "load_checkpoint", path), list[Any]()
+    call, found = "load_checkpoint", list[Any]()
+    name = agreed_path(mesh, call, path)
+    with one_version(mesh, call, name) as (file, reader):
 
-    def read() -> str:
-        found.extend(_manifest(path))
-        return _digest(found)
+        def read() -> str:
+            text = _manifest_text(name, file)
+            found.extend(_manifest(name, text, os.fstat(file.fileno()).st_size))
+            return hashlib.sha256(text).hexdigest()
 
-    if len(set(mesh._group.share_outcome("load_checkpoint", read))) > 1:
-        raise ValueError(f"the ranks see different files at {path}: put it on a file system that they share")
-    state = _Decoder(mesh, path, *found).decode(found[0]["state"], placements)
+        if len(set(mesh._group.share_outcome(call, read))) > 1:
+            raise different_files(name)
+        try:
+            state = _Decoder(mesh, name, reader, *found).decode(found[0]["state"], placements)
+        except (KeyError, IndexError, RecursionError) as error:
+            raise _damaged(name, f"its manifest cannot be read ({error!r:.200})") from None
     if isinstance(placements, Mapping) and (unknown := [key for key in placements if key not in state]):
         raise ValueError(f"placements names {unknown[0]!r}, but the checkpoint has only {list(state)}")
     return state

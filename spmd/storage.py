@@ -1,16 +1,12 @@
-"""Arrays as C-ordered bytes in a file that all ranks share, and files that appear whole or not at all."""
+"""Arrays as C-ordered bytes in a file that all ranks share."""
 
 from __future__ import annotations
 
-import glob
+import mmap
 import os
-import secrets
-import shutil
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager
 from math import prod
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -26,17 +22,20 @@ from .ufuncs import copyto
 # Shorter runs would cost a system call for too little, so ranks trade them for long ones first.
 _SHORT_RUN_BYTES = 1 << 13
 _MANY_RUNS = 256
+# Written runs must be longer, so that their ends, which go through rank 0, are a small share.
+_SHORT_RUN_PAGES = 256
+_PAGE_BYTES = mmap.PAGESIZE
 _SLAB_BYTES = 1 << 23
 
 Box = tuple[slice, ...]
 
 
-def _parts(x: ShardedArray) -> Iterator[tuple[ShardedArray, Box, Layout]]:
-    """Views that tile `x`, each with its place and a layout in which blocks are long runs of the file."""
+def _parts(x: ShardedArray, short_bytes: int, many_runs: int) -> Iterator[tuple[ShardedArray, Box, Layout]]:
+    """Views that tile `x`, each with its place and a layout in which blocks are few or long runs of the file."""
     layout = layout_of(x)
     last_cut = max((axis for axis, cuts in enumerate(layout.cuts) if len(cuts) > 2), default=0)
-    is_short = prod(layout.largest_block[last_cut:]) * x.itemsize < _SHORT_RUN_BYTES
-    if not is_short or prod(layout.largest_block[:last_cut]) <= _MANY_RUNS:
+    is_short = prod(layout.largest_block[last_cut:]) * x.itemsize < short_bytes
+    if not x.size or not is_short or prod(layout.largest_block[:last_cut]) <= many_runs:
         yield x, tuple(slice(0, length) for length in x.shape), layout
         return
     for box in slabs(x.shape, range(x.ndim), _SLAB_BYTES * x._mesh.size // x.itemsize):
@@ -56,40 +55,39 @@ def _slabs(part: ShardedArray, origin: Box) -> Iterator[tuple[Box, Box]]:
         )
 
 
-def _transfer(
-    call: Callable[..., int], descriptor: int, offset: int, shape: tuple, place: Box, slab: np.ndarray
-) -> None:
+def _runs(offset: int, shape: tuple[int, ...], place: Box, slab: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """The slab's runs as bytes, each with its position in the file."""
     runs, starts = runs_of(shape, place, np)
     rows = slab.reshape(runs.runs, -1).view(np.uint8)
     for start, row in zip([0] if starts is None else starts.ravel().tolist(), rows):
-        position = offset + (runs.first + start) * slab.itemsize
-        while len(row):
-            if not (done := call(descriptor, [row], position)):
-                raise ValueError("the file ends too early: it was cut short")
-            row, position = row[done:], position + done
+        yield offset + (runs.first + start) * slab.itemsize, row
 
 
-class SharedFile:
-    """A rank's error waits for `close`, where all ranks raise it, so that none is left in a collective."""
+class _SharedFile:
+    """A rank's error waits until all ranks raise it together, so that none is left in a collective."""
 
-    def __init__(self, mesh: Mesh, path: str, flags: int) -> None:
-        self._mesh, self._is_written, self._error = mesh, flags != os.O_RDONLY, list[Exception]()
-        self._descriptor = self._attempt(os.open, path, flags)
+    def __init__(self, mesh: Mesh, descriptor: int) -> None:
+        self._mesh, self._descriptor = mesh, descriptor
+        self._error: Exception | None = None
 
-    def _attempt(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def _transfer(self, call: Callable[..., int], position: int, run: np.ndarray) -> None:
         try:
-            return None if self._error else function(*arguments)
+            while len(run) and not self._error:
+                if not (done := call(self._descriptor, [run], position)):
+                    raise ValueError("the file ends too early: it was cut short")
+                run, position = run[done:], position + done
         except (OSError, ValueError) as error:
-            self._error.append(error)
+            self._error = error
 
-    def write(self, offset: int, x: ShardedArray) -> None:
-        for part, origin, layout in _parts(x):
-            part = moved(part, layout)
-            if any(self._mesh.coords[axis] for axis in layout.replicated_axes):
-                continue
-            for box, place in _slabs(part, origin):
-                slab = np.ascontiguousarray(to_host(part._block[*box, ...]), x.dtype.newbyteorder("<"))
-                self._attempt(_transfer, os.pwritev, self._descriptor, offset, x.shape, place, slab)
+    def _raise_own_error(self) -> None:
+        if self._error:
+            raise self._error
+
+
+class Reader(_SharedFile):
+    def __init__(self, mesh: Mesh, descriptor: int, check_unchanged: Callable[[], None]) -> None:
+        super().__init__(mesh, descriptor)
+        self._check_unchanged = check_unchanged
 
     def read(self, offset: int, layout: Layout, stored: np.dtype) -> ShardedArray:
         mesh, dtype = self._mesh, stored.newbyteorder("=")
@@ -97,76 +95,105 @@ class SharedFile:
         def blank(layout: Layout) -> ShardedArray:
             return ShardedArray(mesh, layout, mesh._xp.empty(layout.block_shape(mesh.rank), dtype))
 
+        def check() -> None:
+            self._check_unchanged()
+            self._raise_own_error()
+
         x = blank(layout)
-        for target, origin, its_layout in _parts(x):
+        for target, origin, its_layout in _parts(x, _SHORT_RUN_BYTES, _MANY_RUNS):
             part = x if target is x else blank(its_layout)
             for box, place in _slabs(part, origin):
                 own = part._block[*box, ...]
                 slab = own if mesh._xp is np and stored.isnative else np.empty(own.shape, stored)
-                self._attempt(_transfer, os.preadv, self._descriptor, offset, x.shape, place, slab)
+                for position, run in _runs(offset, x.shape, place, slab):
+                    self._transfer(os.preadv, position, run)
                 if slab is not own:
                     own[...] = to_module(slab.astype(dtype, copy=False), mesh._xp)
             if part is not target:
                 copyto(target, part)
+        mesh._group.share_outcome(f"loading {layout}", check)
         return x
 
-    def close(self, call: str) -> None:
-        def finish() -> None:
-            if self._descriptor is not None:
-                with open(self._descriptor, "wb" if self._is_written else "rb", buffering=0):
-                    if self._is_written:
-                        self._attempt(os.fsync, self._descriptor)
-            if self._error:
-                raise self._error[0]
 
-        self._mesh._group.share_outcome(call, finish)
+class _Writer(_SharedFile):
+    """Every page of the file has one writer, since an NFS client may widen a write to the whole of its cached page.
+
+    A rank writes the pages that its runs cover. Rank 0 writes the others, from the ends that ranks keep for it.
+    """
+
+    def __init__(self, mesh: Mesh, descriptor: int, call: str) -> None:
+        super().__init__(mesh, descriptor)
+        self._call = call
+        self._page = max(mesh._group.share_count(call, _PAGE_BYTES))
+        self._ends = bytearray()
+        self._places: list[tuple[int, int]] = []
+
+    def _write_run(self, position: int, run: np.ndarray) -> None:
+        if self._mesh.rank == 0:
+            return self._transfer(os.pwritev, position, run)
+        start = min(-position % self._page, len(run))
+        stop = start + (len(run) - start) // self._page * self._page
+        self._transfer(os.pwritev, position + start, run[start:stop])
+        for place, end in ((position, run[:start]), (position + stop, run[stop:])):
+            self._places.append((place, len(end)))
+            self._ends += end.data
+
+    def write(self, offset: int, x: ShardedArray) -> None:
+        for part, origin, layout in _parts(x, _SHORT_RUN_PAGES * self._page, 1):
+            part = moved(part, layout)
+            if any(self._mesh.coords[axis] for axis in layout.replicated_axes):
+                continue
+            for box, place in _slabs(part, origin):
+                slab = np.ascontiguousarray(to_host(part._block[*box, ...]), x.dtype.newbyteorder("<"))
+                for position, run in _runs(offset, x.shape, place, slab):
+                    self._write_run(position, run)
+
+    def _write_ends(self) -> None:
+        group = self._mesh._group
+        counts = group.share_count(self._call, len(self._places))
+        if group.rank:
+            group.exchange([(0, np.array(self._places, np.int64)), (0, np.frombuffer(self._ends, np.uint8))], [], False)
+            return
+        # One rank at a time, so that the memory needed does not grow with the job.
+        for rank in group.ranks[1:]:
+            places = np.empty((counts[rank], 2), np.int64)
+            group.exchange([], [(rank, places)], False)
+            ends = np.empty(places[:, 1].sum(), np.uint8)
+            group.exchange([], [(rank, ends)], False)
+            for position, length in places.tolist():
+                self._transfer(os.pwritev, position, ends[:length])
+                ends = ends[length:]
+
+    def finish(self, head: bytes) -> None:
+        def flush() -> None:
+            self._raise_own_error()
+            os.fsync(self._descriptor)
+
+        self._write_ends()
+        # Last, so that no reader takes a file with holes for a whole one.
+        self._mesh._group.share_outcome(self._call, self._raise_own_error)
+        if self._mesh.rank == 0:
+            self._transfer(os.pwritev, 0, np.frombuffer(head, np.uint8))
+        self._mesh._group.share_outcome(self._call, flush)
 
 
-def agreed_path(mesh: Mesh, call: str, path: Any) -> str:
-    paths = mesh._group.share_outcome(call, lambda: os.fsdecode(path))
-    if len(set(paths)) > 1:
-        raise ValueError(f"{call} needs one path on all ranks, not {sorted(set(paths))[:2]}")
-    return paths[0]
-
-
-def write_atomically(mesh: Mesh, call: str, path: Any, head: bytes, arrays: list[ShardedArray]) -> None:
-    """Writes `head` and the arrays to a new file, which takes the place of `path` once it is on the disk."""
-    target = Path(os.path.realpath(agreed_path(mesh, call, path)))
-    leads, prefix = mesh.rank == 0, f".{target.name[:60]}."
-
-    def create() -> None:
-        if target.exists() and not target.is_file():
-            raise ValueError(f"cannot write to {target}, which is not a regular file")
-        if not target.parent.is_dir():
-            raise FileNotFoundError(f"cannot write {target.name}, since there is no folder {target.parent}")
-        # What killed jobs have left would fill the disk.
-        for old in (
-            target.parent.glob(f"{glob.escape(prefix)}{'[0-9a-f]' * 16}.partial") if len(target.name) <= 60 else ()
-        ):
-            old.unlink(missing_ok=True)
-        with open(unfinished, "xb") as file:
-            file.write(head)
-            file.truncate(len(head) + sum(array.nbytes for array in arrays))
-
-    def publish() -> None:
-        if target.exists():
-            shutil.copymode(target, unfinished)
-        os.replace(unfinished, target)
-        folder = os.open(target.parent, os.O_RDONLY)
-        with suppress(OSError):  # Some file systems cannot flush a folder.
-            os.fsync(folder)
-        os.close(folder)
-
-    unfinished = target.with_name(f"{prefix}{mesh._group.share(call, secrets.token_hex(8))[0]}.partial")
+@contextmanager
+def opened_by_all(mesh: Mesh, call: str, path: str, flags: int) -> Iterator[int]:
+    """This rank's descriptor. If any rank cannot open the file, all raise."""
+    descriptors: list[int] = []
     try:
-        mesh._group.share_outcome(call, create if leads else str)
-        file, offset = SharedFile(mesh, str(unfinished), os.O_WRONLY), len(head)
-        for array in arrays:
-            file.write(offset, array)
-            offset += array.nbytes
-        file.close(call)
-        mesh._group.share_outcome(call, publish if leads else str)
+        mesh._group.share_outcome(call, lambda: descriptors.append(os.open(path, flags)))
+        yield descriptors[0]
     finally:
-        if leads:
-            with suppress(OSError):
-                unfinished.unlink()
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+def write_arrays(mesh: Mesh, call: str, path: str, head: bytes, arrays: list[ShardedArray]) -> None:
+    """Fills an existing file with `head` and the arrays, and returns once they are on the disk."""
+    with opened_by_all(mesh, call, path, os.O_WRONLY) as descriptor:
+        writer, offset = _Writer(mesh, descriptor, call), len(head)
+        for array in arrays:
+            writer.write(offset, array)
+            offset += array.nbytes
+        writer.finish(head)

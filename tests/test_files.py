@@ -7,10 +7,8 @@ import time
 import tracemalloc
 
 import h5py
-import netCDF4
 import numpy as np
 import pytest
-import zarr
 from hypothesis import given
 from hypothesis import strategies as st
 from jobs import ROOT, script
@@ -29,6 +27,7 @@ def slabs(request, monkeypatch):
     if request.param == "tiny slabs":
         monkeypatch.setattr(spmd.storage, "_MANY_RUNS", 1)
         monkeypatch.setattr(spmd.storage, "_SLAB_BYTES", 40)
+        monkeypatch.setattr(spmd.storage, "_PAGE_BYTES", 12)
 
 
 @given(data=st.data(), shape=shapes(), seed=seeds, dtype=dtypes)
@@ -223,6 +222,7 @@ def test_any_damage_is_detected(tmp_path):
     flipped = (good[:place] + bytes([good[place] ^ 1 << place % 8]) + good[place + 1 :] for place in range(len(good)))
     for bad in (*flipped, *(good[:length] for length in range(0, len(good), 7)), good + b"\0"):
         (tmp_path / "bad").write_bytes(bad)
+        os.utime(tmp_path / "bad", (0, 0))  # A load waits a moment for a file that has only just been written.
         with pytest.raises(ValueError, match="damaged"):
             spmd.load_checkpoint(tmp_path / "bad")
 
@@ -258,12 +258,12 @@ class Watched:
 @pytest.fixture(params=["h5py", "netCDF4", "zarr"])
 def variable(request, tmp_path):
     if request.param == "zarr":
-        yield zarr.create_array(tmp_path / "v", shape=(2, 9, 7), chunks=(1, 4, 3), dtype="f4")
+        yield pytest.importorskip("zarr").create_array(tmp_path / "v", shape=(2, 9, 7), chunks=(1, 4, 3), dtype="f4")
     elif request.param == "h5py":
         with h5py.File(tmp_path / "v", "w") as file:
             yield file.create_dataset("v", (2, 9, 7), ">f4")
     else:
-        with netCDF4.Dataset(tmp_path / "v", "w") as file:
+        with pytest.importorskip("netCDF4").Dataset(tmp_path / "v", "w") as file:
             yield file.createVariable("v", "f4", [file.createDimension(*each) for each in zip("tyx", (None, 9, 7))])
 
 
@@ -284,7 +284,7 @@ def test_variables_of_other_libraries(variable):
 
 
 def test_masked_and_packed_netcdf_variables(tmp_path):
-    with netCDF4.Dataset(tmp_path / "v", "w") as file:
+    with pytest.importorskip("netCDF4").Dataset(tmp_path / "v", "w") as file:
         packed, whole = (
             file.createVariable(name, "i2", [file.createDimension(name, 3)], fill_value=-99) for name in "ab"
         )
