@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PARALLEL_IO := .parallel-io
 
-.PHONY: demo test test-gpu test-wheel sanitize lint bench
+.PHONY: demo test test-parallel-io test-gpu test-wheel sanitize lint bench
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/compare_ranks.py $(ARGS)
@@ -13,6 +14,11 @@ demo: $(VENV)/has-demo
 
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+# PyPI has no builds of h5py and netCDF4 for MPI. The time limit turns a hang into a failure.
+test-parallel-io: $(PARALLEL_IO)/ready
+	PARALLEL_IO=1 EXPECTED_RANKS=3 MPIEXEC_TIMEOUT=150 $(PARALLEL_IO)/bin/mpiexec -n 3 \
+		$(PARALLEL_IO)/bin/python -m pytest -q -x -p no:cacheprovider tests/test_parallel_io.py $(ARGS)
 
 test-gpu: $(VENV)/has-test $(VENV)/has-cuda
 	$(BIN)/python -m pytest -n 8 --device=cuda --examples=25 $(ARGS)
@@ -44,4 +50,12 @@ $(BIN)/python:
 
 $(VENV)/has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[mpich,$*]"
+	touch $@
+
+$(PARALLEL_IO)/ready: pyproject.toml
+	@command -v micromamba >/dev/null || { echo "test-parallel-io needs micromamba on PATH, to install HDF5 and netCDF for MPI"; exit 1; }
+	rm -rf $(PARALLEL_IO)
+	micromamba create --yes --quiet --prefix $(abspath $(PARALLEL_IO)) --override-channels --channel conda-forge \
+		python=3.12 pip mpich mpi4py 'h5py=*=mpi_mpich*' 'netcdf4=*=mpi_mpich*'
+	$(PARALLEL_IO)/bin/python -m pip install --quiet --editable . pytest hypothesis zarr
 	touch $@
