@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from ctypes import POINTER, PyDLL, byref, c_int, c_int64, c_size_t, c_uint64, create_string_buffer
+from ctypes import POINTER, PyDLL, byref, c_int, c_int64, c_size_t, c_uint64, c_void_p, create_string_buffer
 from functools import cache
 from types import ModuleType
 from typing import NamedTuple
 
 # From HDF5's public headers.
 _Id = c_int64
-_ALL_FILES, _DEFAULT_LIST = _Id(0x1F), _Id(0)
+_ALL_FILES, _DEFAULT = _Id(0x1F), _Id(0)
 _FILE, _DATASET = 1, 2
 _CONTIGUOUS, _CHUNKED = 1, 2
 _ALLOCATES_EARLY, _IS_ALLOCATED = 1, 2
@@ -52,12 +52,22 @@ def all_ranks() -> list[int]:
     return list(range(MPI.COMM_WORLD.size))
 
 
+def _is_open_through_mpi(hdf5: PyDLL, file: int) -> bool:
+    # The call fails for any other driver, which HDF5 would print outside the main thread.
+    printer, its_data = c_void_p(), c_void_p()
+    hdf5.H5Eget_auto2(_DEFAULT, byref(printer), byref(its_data))
+    hdf5.H5Eset_auto2(_DEFAULT, None, None)
+    status = hdf5.H5Fget_mpi_atomicity(_Id(file), byref(c_int()))
+    hdf5.H5Eset_auto2(_DEFAULT, printer, its_data)
+    return status >= 0
+
+
 def ranks_of_file(extension: ModuleType, file: int) -> list[int] | None:
     """Ranks of the whole job, or None if the file is not open through MPI."""
     hdf5, address = _hdf5_behind(extension), POINTER(c_size_t)()
-    if hdf5.H5Fget_mpi_atomicity(_Id(file), byref(c_int())) < 0:  # It fails for any other driver.
+    if not _is_open_through_mpi(hdf5, file):
         return None
-    if hdf5.H5Fget_vfd_handle(_Id(file), _DEFAULT_LIST, byref(address)) < 0:
+    if hdf5.H5Fget_vfd_handle(_Id(file), _DEFAULT, byref(address)) < 0:
         raise OSError("HDF5 does not give the MPI file behind this variable")
     from mpi4py import MPI
 

@@ -261,6 +261,13 @@ def test_serial_files_of_a_parallel_build(h5py, netcdf, world, path, form):
         assert world.rank < 2 or variable[...].tolist() == FIELD.tolist()
 
 
+def test_a_serial_file_in_a_thread_prints_nothing(netcdf, world, path, capfd):
+    with netcdf.Dataset(f"{path}{world.rank}", "w") as file:
+        variable = create(file, (9, 4))
+        spmd.simulate(lambda: spmd.store(spmd.distribute(FIELD), variable), 2)
+    assert not capfd.readouterr().err
+
+
 def test_zarr(world, path, x):
     import zarr
 
