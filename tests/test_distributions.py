@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from layouts import RANK_COUNTS, check_anywhere, on_device, on_mesh, seeds, shapes
 from oracles import assert_same_bits, host
-from scipy import stats
 from test_random import reference_draw, reference_words
 
 import spmd
@@ -13,6 +12,7 @@ from spmd.kernels import samplers
 from spmd.kernels.compiler import Kernel
 from spmd.random import Generator, normal32_at, normal_at, uniform32_at, uniform32x4_at, uniform_at, words_at
 
+stats = pytest.importorskip("scipy.stats")
 F32 = np.float32
 DRAWS = {
     "normal": lambda rng, **where: rng.normal(1.5, 2.0, **where),

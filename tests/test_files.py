@@ -6,7 +6,6 @@ import sys
 import time
 import tracemalloc
 
-import h5py
 import numpy as np
 import pytest
 from hypothesis import given
@@ -19,6 +18,7 @@ import spmd
 from spmd import Replicate, Shard
 from spmd.random import Generator
 
+h5py = pytest.importorskip("h5py")
 dtypes = st.sampled_from([bool, np.int8, np.uint64, np.float16, np.float64, np.complex64])
 
 

@@ -1,7 +1,6 @@
 import subprocess
 import sys
 
-import mpmath
 import numpy as np
 import pytest
 from hypothesis import given
@@ -12,6 +11,7 @@ from oracles import KINDS, assert_same_bits, values
 
 import spmd
 
+mpmath = pytest.importorskip("mpmath")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 UNARY = ["exp", "log", "expm1", "log1p", "sin", "cos", "tanh"]
 precisions = pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -5,7 +5,6 @@ import tracemalloc
 from contextlib import ExitStack
 from fractions import Fraction
 
-import h5py
 import numpy as np
 import pytest
 from hypothesis import given
@@ -16,6 +15,7 @@ from oracles import assert_same_bits
 import spmd
 from spmd.distribution import FILE_LIBRARY_LOCK
 
+h5py = pytest.importorskip("h5py")
 FIELD = np.arange(1.0, 37.0).reshape(9, 4)
 
 
