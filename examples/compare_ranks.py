@@ -12,8 +12,8 @@ COLUMNS = ["fingerprint", "summed anomaly, spmd", "summed anomaly, NumPy + Allre
 
 rows = []
 for ranks in (1, 2, 3, 4):
-    command = [sys.executable, "-m", "spmd.launch", "run", "-n", str(ranks), str(SCRIPT), *sys.argv[1:]]
-    job = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    command = [sys.executable, "-m", "spmd.launch", "run", "-n", str(ranks), str(SCRIPT), "--beside-numpy"]
+    job = subprocess.run([*command, *sys.argv[1:]], stdout=subprocess.PIPE, text=True)
     if job.returncode:
         sys.exit(job.returncode)
     # Some MPI installations put colour codes into the output.

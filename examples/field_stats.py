@@ -38,7 +38,9 @@ def plain_sum(x):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("field", nargs="?", help="a 2-D .npy file; by default matplotlib's topobathy sample")
-    path = parser.parse_args().field
+    parser.add_argument("--beside-numpy", action="store_true", help="also print a sum that changes with the ranks")
+    options = parser.parse_args()
+    path = options.field
     try:
         field, latitude = load(path)
     except (OSError, ValueError) as error:
@@ -71,7 +73,8 @@ def main():
     spmd.print("any land, all finite:", any_land, all_finite)
     spmd.print(f"share of land in {MEMBERS} perturbed members: from", land_share.min(), "to", land_share.max())
     spmd.print(f"summed anomaly, spmd: {total:.17g}")
-    spmd.print(f"summed anomaly, NumPy + Allreduce: {plain_sum(anomaly):.17g}")
+    if options.beside_numpy:
+        spmd.print(f"summed anomaly, NumPy + Allreduce: {plain_sum(anomaly):.17g}")
     results = [mean, zonal, lowest, highest, any_land, all_finite, ensemble, land_share, total]
     spmd.print("fingerprint:", spmd.fingerprint([int(spmd.fingerprint(each), 16) >> 1 for each in results]))
 

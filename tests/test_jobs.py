@@ -181,7 +181,6 @@ def test_the_demo_on_a_users_file(tmp_path):
 def test_a_rank_that_goes_ends_the_job_with_the_cause(tmp_path, ending, others, cause):
     body = f"""
         import os
-import re
         from mpi4py import MPI
         comm = spmd.Communicator()
         {ending} if comm.rank == 1 else {others}
