@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from ..kernels.devices import Array, as_plain_array, checked_dtype, device_of, module_for, module_of, on_gpu
+from ..kernels.devices import Array, as_plain_operand, checked_dtype, device_of, module_for, module_of, on_gpu
 from ..kernels.operands import kept_shape
 from ..kernels.reducers import OPS, reducer_for, sum_dtype
 from ..kernels.scatter import bin_sums
@@ -43,7 +43,7 @@ class Communicator:
     def allsum(self, a: Array, axis: int | Sequence[int] | None = None) -> Array:
         """The exact sum over `axis` of all ranks' blocks, which may differ in length along those axes."""
         try:
-            a = as_plain_array(a)
+            a = as_plain_operand(a)
             axes = tuple(range(a.ndim)) if axis is None else tuple(sorted(normalize_axis_tuple(axis, a.ndim)))
             dtype = checked_dtype(a.dtype)
             reducer = reducer_for("sum", dtype, sum_dtype(dtype), axes)
@@ -61,16 +61,17 @@ class Communicator:
         try:
             a = _reducible(a, op)
             _check_out(out, a, op)
+            target = out if out is None else as_plain_operand(out)
         except (TypeError, ValueError) as error:
             self._group.refuse("allreduce", error)
         xp = module_of(a)
-        usable = out if out is a or (out is not None and not xp.may_share_memory(a, out)) else None
+        usable = target if target is a or (target is not None and not xp.may_share_memory(a, target)) else None
         call = _described("allreduce", op, a.dtype, a.shape, xp is not np)
         result = allreduce(self._group, call, op, a, self._group.ranks, a.size, out=usable)
         if out is None:
             return result[()]
-        if result is not out:
-            out[...] = result
+        if result is not target:
+            target[...] = result
         return out
 
     @public(rule="reducer merge")
@@ -93,8 +94,8 @@ class Communicator:
         Weights may be rows, with shape (n, ...). With `weights=None` the result counts.
         """
         try:
-            idx, length = as_plain_array(idx), operator.index(length)
-            weights = module_of(idx).ones(idx.shape, bool) if weights is None else as_plain_array(weights)
+            idx, length = as_plain_operand(idx), operator.index(length)
+            weights = module_of(idx).ones(idx.shape, bool) if weights is None else as_plain_operand(weights)
             dtype = sum_dtype(checked_dtype(weights.dtype))
             _check_labels(idx, weights, length)
         except (TypeError, ValueError, IndexError) as error:
@@ -117,7 +118,7 @@ class Communicator:
 
     def _share_lengths(self, name: str, a: Array) -> tuple[Array, list[int]]:
         try:
-            a = as_plain_array(a)
+            a = as_plain_operand(a)
             a = a.astype(checked_dtype(a.dtype), copy=False).reshape(a.shape or 1)
         except (TypeError, ValueError) as error:
             self._group.refuse(name, error)
@@ -137,11 +138,11 @@ class Communicator:
         def describe() -> Any:
             if not 0 <= operator.index(root) < self.size:
                 raise ValueError(f"root {root} is not one of the {self.size} ranks")
-            own = as_plain_array(a) if self.rank == root else None
+            own = as_plain_operand(a) if self.rank == root else None
             return None if own is None else (own.shape, checked_dtype(own.dtype).str, device_of(own))
 
         shape, dtype, device = self._group.share_outcome(f"broadcast(root={root})", describe)[root]
-        out = as_plain_array(a) if self.rank == root else module_for(device).empty(shape, dtype)
+        out = as_plain_operand(a) if self.rank == root else module_for(device).empty(shape, dtype)
         # A binomial tree: the ranks that have the array double in each round.
         distance = (self.rank - root) % self.size
         for step in (1 << level for level in range((self.size - 1).bit_length())):
@@ -154,7 +155,7 @@ class Communicator:
 def _reducible(a: Array, op: str) -> Array:
     if op not in OPS:
         raise ValueError(f"unknown reduction {op!r}: use one of {', '.join(map(repr, OPS))}")
-    a = as_plain_array(a)
+    a = as_plain_operand(a)
     a = a.astype(checked_dtype(a.dtype), copy=False)
     piece_reducer(op, a.dtype)
     return a

@@ -12,6 +12,7 @@ import numpy as np
 Array = Any
 
 _DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))
+_NUMBERS = frozenset([bool, int, float, complex])
 
 
 def module_for(device: str) -> ModuleType:
@@ -61,12 +62,34 @@ def as_plain_array(source: Any, fill: Any = None) -> Array:
     return np.asarray(source.filled(np.nan if fill is None else fill))
 
 
-def read_only(array: Array) -> Array:
-    """A view that refuses writes. CuPy has none."""
-    if type(array) is np.ndarray:
-        array = array.view()
-        array.flags.writeable = False
-    return array
+def refuse_masked(source: object) -> None:
+    """NumPy would skip masked cells, so neither NaN nor the data under them can stand in."""
+    if isinstance(source, list | tuple):
+        if not _NUMBERS.issuperset(map(type, source)):
+            for item in source:
+                refuse_masked(item)
+    elif hasattr(source, "mask") and np.ma.is_masked(source):
+        raise ValueError(
+            "an operand has masked cells, and spmd keeps no masks: pass `m.filled(0)` or another value for them, "
+            "or `m.filled(np.nan)` for `np.nansum`, `np.nanmean` and the like to skip"
+        )
+
+
+def as_plain_operand(source: Any) -> Array:
+    """A NumPy or CuPy array that means what `source` means. Raises where a mask, a unit or the like would be lost."""
+    if type(source) is np.ndarray or on_gpu(source):
+        return source
+    refuse_masked(source)
+    if isinstance(source, np.ndarray) and _has_own_arithmetic(type(source)):
+        raise TypeError(
+            f"a {type(source).__name__} has arithmetic of its own, which would be lost: "
+            "pass `np.asarray(a)` for its bare values, and write a matrix product with `@`"
+        )
+    return np.asarray(source)
+
+
+def _has_own_arithmetic(kind: type[np.ndarray]) -> bool:
+    return issubclass(kind, np.matrix) or kind.__array_ufunc__ is not np.ndarray.__array_ufunc__
 
 
 def to_host(array: Array) -> np.ndarray:

@@ -192,7 +192,9 @@ def block_function(ufunc: np.ufunc, loop: tuple[np.dtype, ...], device: str, def
             return partial(_run_contiguous, ufunc, loop)
         return ufunc if default_loop else partial(ufunc, signature=loop, casting="unsafe")
     if not isinstance(getattr(xp, name, None), xp.ufunc):
-        raise TypeError(f"{name} is not supported on a GPU, since CuPy has no such ufunc")
+        raise TypeError(
+            f'{name} is not supported on a GPU, since CuPy has no such ufunc: call it on `x.to_device("cpu")`'
+        )
     if name.startswith("logical_") and loop[0].kind == "c":
         return partial(_run_cupy, getattr(xp, name), (np.dtype(bool),) * len(loop))
     if name == "ldexp" and loop[1].itemsize == 8:

@@ -72,4 +72,4 @@ def reducer_for(op: str, source: np.dtype, dtype: np.dtype, axes: Axes, divisor:
         return ExactProduct(source, dtype, axes)
     if op in ("max", "min") and dtype.kind == "f":
         return Extreme(dtype, axes, largest=op == "max")
-    raise TypeError(f"{op} of {dtype} is not supported")
+    raise TypeError(f"{op} of {dtype} is not supported: gather the values on all ranks, and call `np.{op}` on them")

@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .aliasing import Stale, Storage, expose, writing_back
-from .kernels.devices import Array, read_only, to_host, to_module
+from .kernels.devices import Array, to_host, to_module
 from .mesh import Mesh
 from .policies import wait_for_home
+from .read_only import read_only
 from .registry import IMPLEMENTATIONS, operation, unsupported
 from .rules import Layout, Placement
 
@@ -274,9 +275,13 @@ class ShardedArray:
         return self.copy()
 
     def _power(self, exponent: Any, out: tuple[ShardedArray] | None) -> ShardedArray:
-        plain = type(exponent) in (int, float) and self.dtype.kind in "fc"
-        if plain and (shortcut := _POWERS.get((type(exponent), exponent))):
-            return IMPLEMENTATIONS[np.ufunc](shortcut, self, out=out)
+        if type(exponent) in (int, float):
+            shortcut, is_inexact = _POWERS.get((type(exponent), exponent)), self.dtype.kind in "fc"
+            if shortcut is np.square or (shortcut and is_inexact):
+                return IMPLEMENTATIONS[np.ufunc](shortcut, self, out=out)
+            # NumPy would raise only on the ranks that hold elements.
+            if exponent < 0 and type(exponent) is int and self.dtype.kind in "bi" and self.size:
+                raise ValueError("Integers to negative integer powers are not allowed.")
         return IMPLEMENTATIONS[np.ufunc](np.power, self, exponent, out=out)
 
     def __pow__(self, exponent: Any) -> ShardedArray:
@@ -301,7 +306,12 @@ class ShardedArray:
     __gt__, __ge__ = _forward(np.greater), _forward(np.greater_equal)
     __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
     __abs__, __invert__ = _unary(np.absolute), _unary(np.invert)
-    conj = conjugate = _unary(np.conjugate)
+
+    def conjugate(self) -> ShardedArray:
+        # The ufunc has no loop for bool, and would give int8.
+        return self.copy() if self.dtype.kind == "b" else IMPLEMENTATIONS[np.ufunc](np.conjugate, self)
+
+    conj = conjugate
 
     def transpose(self, *axes: Any) -> ShardedArray:
         listed = axes[0] if len(axes) == 1 and not isinstance(axes[0], int | np.integer) else axes or None
@@ -316,9 +326,17 @@ class ShardedArray:
     def fill(self, value: Any) -> None:
         self[...] = value
 
+    def _set_real(self, value: Any) -> None:
+        self.real[...] = value
+
+    def _set_imag(self, value: Any) -> None:
+        if self.dtype.kind != "c":
+            raise TypeError("array does not have imaginary part to set")
+        self.imag[...] = value
+
     T = property(transpose)
     mT = property(_method(np.matrix_transpose))
-    real, imag = property(_method(np.real)), property(_method(np.imag))
+    real, imag = property(_method(np.real), _set_real), property(_method(np.imag), _set_imag)
     swapaxes = _method(np.swapaxes)
     astype, copy, clip = _method(np.astype), _method(np.copy), _method(np.clip)
     sum, mean = _method(np.sum), _method(np.mean)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .array import ShardedArray
-from .kernels.devices import Array, checked_dtype, to_module
+from .kernels.devices import Array, as_plain_operand, checked_dtype, refuse_masked, to_module
 from .mesh import Mesh
 from .movement import check_partial, layout_like
 from .pending import with_value
@@ -155,6 +155,21 @@ def _own_indices(layout: Layout, mesh: Mesh) -> np.ndarray:
     return np.arange(own.start, own.stop)
 
 
+def _length_and_second(start: Any, stop: Any, step: Any) -> tuple[int, Any]:
+    """Of an `arange`, in the arguments' own arithmetic as in NumPy, so NumPy's integers may wrap."""
+    try:
+        span = stop - start
+        steps = span / step
+        if span and not steps:
+            # The quotient underflowed, and only its sign is left.
+            length = int(math.copysign(1, steps) > 0)
+        else:
+            length = max(math.ceil(steps), 0)
+        return length, start + step if length else start
+    except OverflowError as error:
+        raise ValueError(f"arange cannot count from {start!r} to {stop!r} by {step!r}: {error}") from None
+
+
 @operation(rule="none")
 def arange(
     start: Any,
@@ -168,16 +183,18 @@ def arange(
 ) -> ShardedArray:
     if stop is None:
         start, stop = 0, start
-    if dtype is None:
-        dtype = np.result_type(np.arange(start, start, step), np.arange(stop, stop, step))
-    dtype = checked_dtype(dtype)
-    ends = [np.asarray(each).item() for each in (start, stop, step)]
-    exact = all(isinstance(each, int) for each in ends)
-    mesh, layout = new_layout(
-        len(range(*ends)) if exact else max(math.ceil((stop - start) / step), 0), mesh, placements, like
-    )
-    # As NumPy does: two values are cast to the dtype, and their difference gives the others.
-    first_two = np.array([start, start + step if layout.shape[0] > 1 else start], dtype)
+    if step is None:
+        step = 1
+    given = [as_plain_operand(each).dtype for each in (start, stop, step)]
+    dtype = checked_dtype(np.result_type(np.intp, *given) if dtype is None else dtype)
+    length, second = _length_and_second(start, stop, step)
+    if dtype.kind == "b" and length > 2:
+        raise TypeError("arange gives at most two bool values")
+    mesh, layout = new_layout(length, mesh, placements, like)
+    # As NumPy does: two values are stored in the dtype, and their difference gives the others.
+    first_two = np.zeros(2, dtype)
+    for index, value in enumerate([start, second][:length]):
+        first_two[index] = value.item() if isinstance(value, np.generic) else value
     working = first_two.astype(np.float32 if dtype == np.float16 else dtype)
     indices = _own_indices(layout, mesh)
     block = (working[:1] + indices.astype(working.dtype) * np.diff(working)).astype(dtype)
@@ -199,6 +216,7 @@ def linspace(
     like: Any = None,
 ) -> Any:
     """For scalar ends."""
+    refuse_masked([start, stop])
     if np.ndim(start) or np.ndim(stop):
         raise TypeError("linspace takes scalar ends: broadcast the result against an array instead")
     mesh, layout = new_layout(num, mesh, placements, like)

@@ -16,6 +16,7 @@ from .kernels.devices import Array, as_plain_array, checked_dtype, device_of, on
 from .mesh import Mesh
 from .movement import checked_root
 from .pending import pieces_of
+from .read_only import ReadOnlyBlock
 from .registry import operation
 from .rules import Layout, Replicate
 from .rules.grid import ravel, unravel
@@ -30,7 +31,8 @@ def _sliceable(source: Any) -> Any:
         raise TypeError("this array is already sharded: use `.redistribute(placements)`")
     if source is None:
         raise TypeError("there is no array to distribute: if only one rank has it, name that rank with root=")
-    return source if hasattr(source, "shape") and not isinstance(source, np.generic) else np.asarray(source)
+    is_kept = hasattr(source, "shape") and not isinstance(source, np.generic | ReadOnlyBlock)
+    return source if is_kept else np.asarray(source)
 
 
 def _checksum(array: Any) -> str:

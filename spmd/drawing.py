@@ -11,7 +11,7 @@ import numpy as np
 from .array import ShardedArray
 from .creation import Placements, checked_shape, created, new_layout
 from .kernels import draws
-from .kernels.devices import Array, as_plain_array, module_of, to_module
+from .kernels.devices import Array, as_plain_operand, module_of, to_module
 from .kernels.elementwise import as_loop_operand
 from .kernels.mapping import Counter, run_map
 from .kernels.philox import Key
@@ -23,7 +23,7 @@ from .rules import Layout, catalog
 
 def _checked_ids(ids: Any, count: int) -> Array:
     if type(ids) is not ShardedArray:
-        ids = as_plain_array(ids)
+        ids = as_plain_operand(ids)
     if ids.size and ids.dtype.kind not in "iu":
         raise TypeError(f"at= takes integer positions, not {ids.dtype}")
     for end in (int(ids.min()), int(ids.max())) if ids.size else ():

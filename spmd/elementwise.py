@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from functools import partial
+from itertools import repeat
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -48,6 +50,9 @@ def where(condition: Any, x: Any = _UNSET, y: Any = _UNSET) -> Any:
     operands = [as_operand(value) for value in (condition, x, y)]
     dtype = np.result_type(*(getattr(operand, "dtype", operand) for operand in operands[1:]))
     xp = mesh_of(operands)._xp
+    if dtype.kind in "iu":
+        # Whether an integer that does not fit wraps or raises depends on NumPy's version.
+        operands[1:] = [np.where(True, each, dtype.type())[()] if type(each) is int else each for each in operands[1:]]
 
     def choose(mask: Any, *choices: Any) -> Any:
         return xp.where(xp.asarray(in_dtype(mask, _BOOL, xp)), *(in_dtype(each, dtype, xp) for each in choices))
@@ -66,8 +71,9 @@ def _clips_alike(dtype: np.dtype, low: Any, high: Any, x: Any) -> bool:
 def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None) -> Any:
     """`minimum(maximum(a, low), high)`."""
     low, high = a_min if min is None else min, a_max if max is None else max
-    result = as_operand(a)
-    if getattr(result, "dtype", _BOOL).kind in "iu":
+    # Unlike the bounds, a Python number that is clipped counts as an array.
+    result = as_operand(np.asarray(a) if isinstance(a, int | float | complex) else a)
+    if result.dtype.kind in "iu":
         # As in NumPy, a Python integer beyond the dtype's range does not clip.
         limits = np.iinfo(result.dtype)
         low = None if type(low) is int and low <= limits.min else low
@@ -81,7 +87,7 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: 
             return apply(
                 catalog.elementwise(3), partial(run_kernel, clipped, [dtype] * 4, mesh_of(operands)._xp), *operands
             )
-        result, low = np.maximum(result, low), None
+        result, low = np.maximum(result, low, dtype=dtype), None
     if low is None and high is None:
         return np.positive(result, out=out)
     return np.minimum(result, high, out=out) if low is None else np.maximum(result, low, out=out)
@@ -94,11 +100,17 @@ def round_(a: ShardedArray, decimals: int = 0, out: Any = None) -> ShardedArray:
         raise unsupported("numpy.round of complex values")
     if a.dtype.kind in "iu" and decimals >= 0:
         return written_to(out, a.copy())
-    scale = 10.0 ** abs(decimals)
-    rounded: Any = (
-        np.rint(a) if not decimals else np.rint(a * scale) / scale if decimals > 0 else np.rint(a / scale) * scale
-    )
-    return written_to(out, rounded.astype(a.dtype, copy=False))
+    dtype = np.empty(0, a.dtype).round(decimals).dtype
+    # By steps, as in NumPy: past 1e22 that is not `10.0 ** n`. It is Inf from 1e309 on.
+    scale = prod(repeat(10.0, min(abs(decimals), 309)))
+    rounded: Any
+    if decimals > 0:
+        rounded = np.rint(a * scale) / scale
+    elif decimals < 0:
+        rounded = np.rint(a / scale) * scale
+    else:
+        rounded = np.rint(a)
+    return written_to(out, rounded.astype(dtype, copy=False), "same_kind")
 
 
 @operation(np.nan_to_num)

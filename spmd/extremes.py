@@ -16,6 +16,7 @@ from .kernels.reducer import Reducer
 from .kernels.reducers import reducer_for
 from .movement import layout_of
 from .pending import with_value
+from .primitive import as_element
 from .reducing import checked_axes, reduce
 from .reductions import over_rows, with_mask
 from .registry import operation, unsupported
@@ -61,12 +62,14 @@ def _extreme(
         raise unsupported(f"a complex {op} with initial= or without its NaNs")
     if is_complex:
         return written_to(out, _complex_extreme(op, a, axes, keepdims))
+    if initial is not None:
+        initial = as_element(initial, a.dtype)
     if mask is not True:
-        a = np.where(mask, a, a.dtype.type(initial))
+        a = np.where(mask, a, initial)
     result: Any = reduce(op, op, _reducer(op, a.dtype, axes, skips_nan), keepdims, a)
     if initial is not None:
         better = getattr(np, f"f{op}" if skips_nan else f"{op}imum")
-        result = np.full_like(result, initial) if is_empty else better(result, a.dtype.type(initial))
+        result = np.full_like(result, initial) if is_empty else better(result, initial)
     return result if out is None else written_to(out, result)
 
 

@@ -12,29 +12,32 @@ from numpy.lib.array_utils import normalize_axis_index
 from .array import ShardedArray
 from .kernels.devices import Array
 from .movement import layout_of, moved
-from .primitive import Operand, all_sharded, as_operand, as_sharded, block_in
+from .primitive import Operand, all_sharded, as_assigned, as_operand, as_sharded, block_in
 from .registry import operation
 from .routing import Rows, assign, fetch
 from .rules import Layout, Shard
 from .rules.grid import unravel
 from .shaping import ravel
 from .shifting import flipped
-from .slicing import assign_selection, fitted, forward_view, select, spelled_out
+from .slicing import assign_selection, check_index, fitted, forward_view, select, spelled_out
 from .ufuncs import copyto, written_to
 from .views import expand_dims, moveaxis
 
 _BASIC = frozenset([slice, int, type(None), type(...)])
+_VALID_INDICES = "only integers, slices, `...`, None and integer or boolean arrays are valid indices"
 
 
 def _index_entry(entry: Any) -> Any:
     """A slice, None, `...`, an int, or an array of integers or truth values."""
     if type(entry) in _BASIC:
         return entry
+    if isinstance(entry, str | bytes):
+        raise IndexError(_VALID_INDICES)
     operand = as_operand(np.bool_(entry) if type(entry) is bool else entry)
     if isinstance(entry, list | tuple | range) and not operand.size:
         operand = operand.astype(np.intp)
     if type(operand) in (float, complex) or operand.dtype.kind not in "biu":
-        raise IndexError("only integers, slices, `...`, None and integer or boolean arrays are valid indices")
+        raise IndexError(_VALID_INDICES)
     return operator.index(operand) if operand.dtype.kind != "b" and not operand.ndim else operand
 
 
@@ -52,7 +55,8 @@ def _is_mask(entry: Any) -> bool:
 
 
 def _check_mask(mask: Operand, shape: tuple[int, ...], axis: int) -> None:
-    if mask.shape != shape[axis : axis + mask.ndim]:
+    # As in NumPy, an empty axis of a mask matches any length.
+    if any(own not in (0, length) for own, length in zip(mask.shape, shape[axis:])):
         raise IndexError(f"a boolean index of shape {mask.shape} does not match shape {shape} from axis {axis} on")
 
 
@@ -90,8 +94,7 @@ def flatnonzero(a: ShardedArray) -> ShardedArray:
 
 
 def _lone_mask(x: ShardedArray, key: tuple) -> Operand:
-    if len(key) == 1 and _is_mask(key[0]) and 0 < key[0].ndim <= x.ndim:
-        _check_mask(key[0], x.shape, 0)
+    if len(key) == 1 and _is_mask(key[0]) and key[0].ndim and key[0].shape == x.shape[: key[0].ndim]:
         return as_sharded(x._mesh, key[0])
     return None
 
@@ -107,8 +110,13 @@ class Picked:
         for entry in spelled_out(key, x.ndim, indexed):
             if entry is None or type(entry) is slice:
                 basic.append(entry)
+            elif type(entry) is int:
+                # Routing would not see it beside an empty array.
+                check_index(entry, x.shape, sum(each is not None for each in basic))
+                indices[len(basic)] = np.array([entry])
+                basic.append(slice(None))
             elif not _is_mask(entry):
-                indices[len(basic)] = np.array([entry]) if type(entry) is int else entry
+                indices[len(basic)] = entry
                 basic.append(slice(None))
             elif entry.ndim:
                 _check_mask(entry, x.shape, sum(each is not None for each in basic))
@@ -159,7 +167,11 @@ def setitem(x: ShardedArray, key: Any, value: Any) -> None:
     entries, is_basic = index_entries(key)
     if is_basic:
         assign_selection(x, entries, value)
-    elif (mask := _lone_mask(x, entries)) is not None and np.ndim(value) <= x.ndim - mask.ndim:
+        return
+    value = as_assigned(value, x.dtype)
+    if value.ndim > 1 and len(entries) == 1 and _is_mask(entries[0]) and entries[0].shape == x.shape:
+        raise TypeError(f"assignment through a mask of the array's shape takes a 0-D or 1-D value, not {value.ndim}-D")
+    if (mask := _lone_mask(x, entries)) is not None and value.ndim <= x.ndim - mask.ndim:
         copyto(x, value, "unsafe", expand_dims(mask, tuple(range(mask.ndim, x.ndim))))
     else:
         picked = Picked(x, entries)

@@ -12,10 +12,11 @@ from . import shifting
 from .array import ShardedArray
 from .collectives.entry import Guarantee
 from .guarantees import check_guarantee
-from .kernels.devices import as_plain_array, checked_dtype, device_of, read_only
+from .kernels.devices import as_plain_array, checked_dtype, device_of
 from .mesh import Mesh
 from .pending import pieces_of
 from .primitive import as_operand, block_in, inferred, mesh_of
+from .read_only import read_only
 from .registry import operation
 from .rules import Layout, Rule, catalog, parse
 from .rules.rule import UNIT

@@ -10,7 +10,7 @@ import numpy as np
 
 from .aliasing import about_to_write
 from .array import ShardedArray
-from .kernels.devices import Array, as_plain_array, checked_dtype, on_gpu, to_module
+from .kernels.devices import Array, as_plain_operand, checked_dtype, on_gpu, refuse_masked, to_module
 from .mesh import Mesh
 from .movement import common_mesh, layout_of, move
 from .pending import resolve
@@ -20,15 +20,33 @@ from .rules import Layout, Rule, catalog, infer, infer_reverse
 Operand = Any
 
 _SCALARS = (bool, int, float, complex)
+_READY = frozenset([ShardedArray, *_SCALARS, *(np.dtype(code).type for code in "?bBhHiIlLefdFD")])
 
 
 def as_operand(value: Any) -> Operand:
     """Python scalars stay as they are, since they take the dtype of the arrays that they meet."""
-    if type(value) is ShardedArray or type(value) in _SCALARS:
+    if type(value) in _READY:
         return value
-    array = as_plain_array(value)
+    array = as_plain_operand(value)
     array = array.astype(checked_dtype(array.dtype), copy=False)
     return array if array.ndim or on_gpu(array) else array[()]
+
+
+def as_element(value: Any, dtype: np.dtype) -> np.generic:
+    """What `a[i] = value` stores. Unlike a cast, it raises for most values that `dtype` cannot hold."""
+    if type(value) not in _READY:
+        refuse_masked(value)
+    cell = np.empty(1, dtype)
+    cell[0] = value
+    return cell[0]
+
+
+def as_assigned(value: Any, dtype: np.dtype) -> Operand:
+    """A value for `a[key] = value`. Python's numbers, in lists too, become `dtype` one by one; arrays stay for a cast."""
+    if type(value) is ShardedArray or on_gpu(value):
+        return value
+    refuse_masked(value)
+    return as_operand(np.asarray(value, None if hasattr(value, "__array__") else dtype))
 
 
 @lru_cache(maxsize=1024)
@@ -42,7 +60,10 @@ def as_sharded(mesh: Mesh, value: Any, dtype: np.dtype | None = None) -> Sharded
     if type(operand) is ShardedArray:
         common_mesh(mesh, operand._mesh)
         return operand
-    block = to_module(np.asarray(operand, dtype) if type(operand) in _SCALARS else as_plain_array(operand), mesh._xp)
+    if type(operand) in _SCALARS:
+        operand = np.asarray(operand, dtype)
+        checked_dtype(operand.dtype)
+    block = to_module(as_plain_operand(operand), mesh._xp)
     return ShardedArray(mesh, _replicated(block.shape, mesh.shape), block)
 
 

@@ -41,6 +41,10 @@ def contract(
     return from_parts(*(exact_sum("dot", term, np.finfo(dtype).dtype, axes, keepdims, a, b) for term in parts))
 
 
+def _into(out: ShardedArray | None, product: ShardedArray) -> ShardedArray:
+    return written_to(out, product, "same_kind")
+
+
 def _operands(a: Any, b: Any, dtype: Any) -> tuple[ShardedArray, ShardedArray, np.dtype]:
     if type(a) is not type(b) or type(a) is not ShardedArray:
         a, b = all_sharded(a, b)
@@ -69,7 +73,7 @@ def vecdot(
     a, b = (moveaxis(each, axis, -1) if axis != -1 else each for each in (a, b))
     _check_depths("vecdot", a, b, -1)
     result = _dot_of_last_axes(a, b, dtype, conjugate=True)
-    return written_to(out, expand_dims(result, axis) if keepdims else result)
+    return _into(out, expand_dims(result, axis) if keepdims else result)
 
 
 @operation(np.vdot, rule="ab,ab-> sum(ab)")
@@ -125,21 +129,21 @@ def matmul(x1: Any, x2: Any, *, out: Any = None, dtype: Any = None) -> ShardedAr
     a, b, dtype = _operands(x1, x2, dtype)
     _check_depths("matmul", a, b, -min(b.ndim, 2))
     if b.ndim == 1:
-        return written_to(out, _dot_of_last_axes(a, b, dtype))
+        return _into(out, _dot_of_last_axes(a, b, dtype))
     if a.ndim == 1:
-        return written_to(out, _dot_of_last_axes(a, b.mT, dtype))
+        return _into(out, _dot_of_last_axes(a, b.mT, dtype))
     work = prod(np.broadcast_shapes(a.shape[:-2], b.shape[:-2])) * prod(a.shape[-2:]) * b.shape[-1]
     if dtype.kind in "fc" and (work <= _FEW_PRODUCTS or min(*a.shape[-2:], b.shape[-1]) <= _SHORT_SIDE):
-        return written_to(out, _dot_of_last_axes(expand_dims(a, -2), expand_dims(b.mT, -3), dtype))
-    return written_to(out, _matrix_product(a, b, dtype))
+        return _into(out, _dot_of_last_axes(expand_dims(a, -2), expand_dims(b.mT, -3), dtype))
+    return _into(out, _matrix_product(a, b, dtype))
 
 
 @operation(np.dot, rule=catalog.MATMUL, waits=True)
 def dot(a: Any, b: Any, out: Any = None) -> ShardedArray:
     a, b = all_sharded(a, b)
     if not a.ndim or not b.ndim:
-        return written_to(out, a * b)
-    return written_to(out, matmul(a, b) if b.ndim <= 2 else tensordot(a, b, (-1, -2)))
+        return _into(out, a * b)
+    return _into(out, matmul(a, b) if b.ndim <= 2 else tensordot(a, b, (-1, -2)))
 
 
 @operation(np.tensordot, waits=True)
@@ -168,7 +172,7 @@ def inner(a: Any, b: Any) -> ShardedArray:
 @operation(np.outer)
 def outer(a: Any, b: Any, out: Any = None) -> ShardedArray:
     a, b = all_sharded(a, b)
-    return written_to(out, a.ravel()[:, None] * b.ravel())
+    return _into(out, a.ravel()[:, None] * b.ravel())
 
 
 def _euclidean(x: ShardedArray, axes: Axes, keepdims: bool) -> Any:

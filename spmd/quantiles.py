@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .array import ShardedArray
-from .kernels.devices import to_module
+from .kernels.devices import as_plain_operand, to_module
 from .kernels.selection import SortedRows
 from .movement import layout_of, moved
 from .pending import sharing_ranks
@@ -124,7 +124,7 @@ def _quantiles(
 ) -> ShardedArray:  # fmt: skip
     if weights is not None:
         raise unsupported("a quantile with weights")
-    given = q.gather() if type(q) is ShardedArray else np.asarray(q)
+    given = q.gather() if type(q) is ShardedArray else np.asarray(as_plain_operand(q))
     fractions = given if scale == 1 else np.asarray(given / scale)
     if not ((fractions >= 0) & (fractions <= 1)).all():
         raise ValueError(f"{'Quantiles' if scale == 1 else 'Percentiles'} must be in the range [0, {scale}]")

@@ -14,7 +14,7 @@ from .kernels.devices import checked_dtype
 from .kernels.operands import Axes
 from .kernels.reducer import Reducer
 from .kernels.reducers import reducer_for, sum_dtype
-from .primitive import as_sharded, mesh_of
+from .primitive import as_element, as_sharded, mesh_of
 from .reducing import checked_axes, exact_sum, reduce
 from .registry import operation
 from .rules import catalog
@@ -77,10 +77,10 @@ def _accumulated(op: str, a: Any, axis: Any, dtype: Any, out: Any, keepdims: boo
     if dtype.kind in "fc" and (initial is not None or (op == "prod" and a.dtype.kind != "f")):
         a = a.astype(np.result_type(a.dtype, dtype), copy=False)
     if initial is not None and dtype.kind in "fc" and axes:
-        a, initial = _with_one_more(a, axes, dtype.type(initial), identity), None
+        a, initial = _with_one_more(a, axes, as_element(initial, dtype), identity), None
     result = reduce(op, op, reducer_for(op, a.dtype, dtype, axes), keepdims, a)
     if initial is not None:
-        result = (np.multiply if identity else np.add)(result, dtype.type(initial))
+        result = (np.multiply if identity else np.add)(result, as_element(initial, dtype))
     return result if out is None else written_to(out, result)
 
 

@@ -12,12 +12,12 @@ from .aliasing import about_to_write
 from .array import ShardedArray
 from .indexing import Picked, index_entries
 from .kernels.binning import bins_of
-from .kernels.devices import Array, as_unsigned, module_of
+from .kernels.devices import Array, as_plain_operand, as_unsigned, module_of, refuse_masked
 from .kernels.scatter import bin_sums
 from .kernels.states import Combine, alone
 from .movement import moved
 from .pending import resolve, sharing_ranks, with_value
-from .primitive import apply, as_sharded, block_in, inferred, mesh_of
+from .primitive import apply, as_operand, as_sharded, block_in, inferred, mesh_of
 from .reducing import combine_among
 from .registry import operation
 from .routing import Route, Rows
@@ -80,15 +80,14 @@ def add_at(a: Any, indices: Any, b: Any) -> None:
     mesh = mesh_of([a, b, *(indices if type(indices) is tuple else [indices])])
     if type(a) is not ShardedArray and not isinstance(a, mesh._xp.ndarray):
         raise TypeError(f"add.at needs a sharded array, or a plain one on the mesh's device, not {type(a).__name__}")
-    target = a if type(a) is ShardedArray else ShardedArray(mesh, Layout(a.shape, mesh.shape, []), a)
-    values = as_sharded(mesh, b, np.result_type(target.dtype, b) if type(b) in (int, float, complex) else None)
-    if not np.can_cast(values.dtype, target.dtype, "same_kind") and not {values.dtype.kind, target.dtype.kind} <= {
-        "i",
-        "u",
-    }:
+    target = a if type(a) is ShardedArray else ShardedArray(mesh, Layout(a.shape, mesh.shape, []), as_plain_operand(a))
+    takes_dtype = type(b) in (int, float, complex) and target.dtype.kind in "fc"
+    values = as_sharded(mesh, b, np.result_type(target.dtype, b) if takes_dtype else None)
+    wraps = values.dtype.kind in "iu" and target.dtype.kind in "iu"
+    if not wraps and not np.can_cast(values.dtype, target.dtype, "same_kind"):
         raise TypeError(f"add.at cannot add {values.dtype} values to {target.dtype} bins: cast one of them")
     if is_basic:
-        target[entries] = target[entries] + values
+        target[entries] = target[entries] + (values.astype(target.dtype) if wraps else values)
         return
     picked = Picked(target, entries)
     _add_rows(picked.rows, picked.as_rows(values))
@@ -96,7 +95,11 @@ def add_at(a: Any, indices: Any, b: Any) -> None:
 
 @operation((np.subtract, "at"), rule="routing", waits=True, name="subtract.at")
 def subtract_at(a: Any, indices: Any, b: Any) -> None:
-    add_at(a, indices, -b if type(b) in (int, float, complex) else np.negative(b))
+    b = as_operand(b)
+    if hasattr(b, "dtype") and b.dtype.kind in "biu":
+        # In its own dtype the negative could wrap, where the bins' does not.
+        b = b.astype(np.int64 if a.dtype.kind in "biu" else np.promote_types(b.dtype, np.int64))
+    add_at(a, indices, -b)
 
 
 def _binned(name: str, labelled: ShardedArray, weights: Any, length: int, dtype: np.dtype, labels_of: Any) -> Any:
@@ -133,6 +136,7 @@ def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any 
     """A NumPy array."""
     if isinstance(bins, str):
         raise TypeError(f"bins={bins!r} is not supported on sharded arrays: give a number of bins, or their edges")
+    refuse_masked([a, bins, range])
     bins = bins.gather() if type(bins) is ShardedArray else bins
     range = (
         None if range is None else tuple(each.gather()[()] if type(each) is ShardedArray else each for each in range)

@@ -17,7 +17,7 @@ from .array import ShardedArray
 from .creation import checked_shape, global_indices
 from .kernels.devices import checked_dtype
 from .movement import layout_of, move, moved
-from .primitive import all_sharded
+from .primitive import all_sharded, as_operand, checked_out
 from .registry import operation, unsupported
 from .routing import Rows, fetch
 from .rules import Layout
@@ -95,7 +95,21 @@ def broadcast_arrays(*args: Any, subok: bool = False) -> tuple[ShardedArray, ...
 def concatenate(
     arrays: Sequence[Any], axis: int | None = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind"
 ) -> ShardedArray:
-    parts = all_sharded(*arrays)
+    operands = [as_operand(each) for each in arrays]
+    if out is not None:
+        if dtype is not None:
+            raise TypeError("concatenate takes out= or dtype=, not both")
+        dtype = checked_out(out).dtype
+    if dtype is None:
+        dtype = np.result_type(*(getattr(each, "dtype", each) for each in operands))
+    dtype = checked_dtype(dtype)
+    if axis is None:
+        # NumPy itself decides what becomes of a Python number.
+        operands = [
+            each if hasattr(each, "dtype") else np.concatenate([each], None, dtype=dtype, casting=casting)
+            for each in operands
+        ]
+    parts = all_sharded(*operands)
     if axis is None:
         parts, axis = [ravel(part) for part in parts], 0
     if not parts[0].ndim:
@@ -104,7 +118,6 @@ def concatenate(
     if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
         listed = ", ".join(str(part.shape) for part in parts)
         raise ValueError(f"all the input array dimensions except for axis {axis} must match exactly: got {listed}")
-    dtype = np.result_type(*(part.dtype for part in parts)) if dtype is None else checked_dtype(dtype)
     ends = list(accumulate((part.shape[axis] for part in parts), initial=0))
     mesh = parts[0]._mesh
     lead = max(map(layout_of, parts), key=lambda layout: (-len(layout.replicated_axes), prod(layout.shape)))

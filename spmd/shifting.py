@@ -12,9 +12,9 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from .aliasing import as_snapshot, ghost_of
 from .array import ShardedArray
-from .kernels.devices import Array, to_module
+from .kernels.devices import Array, as_plain_operand, to_module
 from .movement import layout_of, move_mapped
-from .primitive import all_sharded, as_sharded, mesh_of
+from .primitive import all_sharded, as_element, as_sharded, mesh_of
 from .registry import operation, unsupported
 from .rules import Layout
 from .rules.grid import unravel
@@ -87,7 +87,7 @@ def _bordered(layout: Layout, rank: int, widths: Widths, mode: str, every_piece:
 
 
 def _pairs(values: Any, ndim: int) -> np.ndarray:
-    return np.broadcast_to(values, (ndim, 2))
+    return np.broadcast_to(as_plain_operand(values), (ndim, 2))
 
 
 def _widths(width: Any, ndim: int) -> Widths:
@@ -109,15 +109,19 @@ def _with_borders(x: ShardedArray, width: Any, mode: str, constants: Any, every_
         raise unsupported(f"mode {mode!r}, unlike {', '.join(_MODES)},")
     mesh, source = x._mesh, layout_of(x)
     target, maps, fills = _bordered(source, mesh.rank, _widths(width, x.ndim), mode, every_piece)
+    is_zero = type(constants) is int and not constants
+    if not is_zero:
+        # On every rank, also one with no border, so that a value that does not fit raises on all.
+        constants = [[as_element(each, x.dtype) for each in pair] for pair in _pairs(constants, x.ndim)]
     block = move_mapped(mesh, x._block, source, target, maps)
     # Axis by axis, as in NumPy, so that a later axis has the last word in the corners.
-    for border, origin, side in fills:
+    for border, origin, (axis, side) in fills:
         if origin:
             block[border] = block[origin]
-        elif type(constants) is int and not constants:
+        elif is_zero:
             block[border] = 0
         else:
-            block[border] = _constant(_pairs(constants, x.ndim)[side], block.dtype, mesh._xp)
+            block[border] = _constant(constants[axis][side], block.dtype, mesh._xp)
     return target, block
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from .aliasing import as_snapshot, as_view, ghost_of
 from .array import ShardedArray
 from .movement import layout_of, move
-from .primitive import as_sharded
+from .primitive import as_assigned, as_element, as_sharded
 from .rules import Layout
 from .rules.reshaping import sliced
 from .shaping import reshape
@@ -58,6 +58,11 @@ def spelled_out(key: tuple, ndim: int, indexed: int) -> list[Any]:
     return [*key[:place], *[slice(None)] * (ndim - indexed), *key[place + 1 :]]
 
 
+def check_index(index: int, shape: tuple[int, ...], axis: int) -> None:
+    if not -shape[axis] <= index < shape[axis]:
+        raise IndexError(f"index {index} is out of bounds for axis {axis} with size {shape[axis]}")
+
+
 def _as_slice(chosen: range, first: int = 0) -> slice:
     return slice(chosen.start - first, chosen.stop - first, chosen.step) if chosen else slice(0, 0)
 
@@ -73,8 +78,7 @@ def _selection(layout: Layout, rank: int, frozen: tuple) -> _Selection:
             continue
         axis, length = len(ranges), layout.shape[len(ranges)]
         if isinstance(each, int):
-            if not -length <= each < length:
-                raise IndexError(f"index {each} is out of bounds for axis {axis} with size {length}")
+            check_index(each, layout.shape, axis)
             ranges.append(range(each % length, each % length + 1))
             continue
         chosen = range(length)[each if isinstance(each, slice) else slice(*each)]
@@ -126,7 +130,7 @@ def select(x: ShardedArray, key: tuple) -> ShardedArray:
 
 def fitted(value: Any, x: ShardedArray, shape: tuple[int, ...]) -> ShardedArray:
     """A value to be assigned to a part of `x` that has `shape`, with as many axes."""
-    value = as_sharded(x._mesh, value, x.dtype)
+    value = as_sharded(x._mesh, as_assigned(value, x.dtype))
     given = value.shape
     if (extra := len(given) - len(shape)) > 0 and set(given[:extra]) == {1}:
         value = reshape(value, given[extra:])
@@ -138,7 +142,13 @@ def fitted(value: Any, x: ShardedArray, shape: tuple[int, ...]) -> ShardedArray:
 def assign_selection(x: ShardedArray, key: tuple, value: Any) -> None:
     selection = _selection(layout_of(x), x._mesh.rank, _frozen(key))
     view = _view(x, selection)
-    if not isinstance(value, int | float | complex | np.generic):
+    is_element = not selection.axes and Ellipsis not in key
+    if isinstance(value, int | float | complex | np.generic) or (is_element and isinstance(value, list | tuple)):
+        value = as_element(value, x.dtype)
+    else:
+        # Only an array may have more axes than its place, and only if that is not one element.
+        if (is_element or isinstance(value, list | tuple)) and np.ndim(value) > len(selection.axes):
+            raise ValueError("setting an array element with a sequence")
         value = fitted(value, x, selection.output.shape)
         if None in selection.axes:
             value = reshape(value, [n for n, axis in zip(value.shape, selection.axes) if axis is not None])

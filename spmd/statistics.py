@@ -33,6 +33,7 @@ def _variance(
     axes, asked = checked_axes(axis, a.ndim), result_dtype(mean_dtype(a.dtype), dtype, out)
     if asked.kind not in "fc":
         raise TypeError(f"a variance needs a float dtype, not {asked}")
+    has_nan = a.dtype.kind in "fc"
     a = a.astype(np.result_type(mean_dtype(a.dtype), asked), copy=False)
     working = terms.loaded_as(a.dtype)
     fused = skips_nan and mask is True and a.dtype.kind == "f"
@@ -48,7 +49,12 @@ def _variance(
     if mask is not True and not fused:
         a = np.where(mask, a, centre)
     is_whole = float(ddof).is_integer()
-    divisor = count - int(ddof) if is_whole else None
+    freedom = count - (int(ddof) if is_whole else ddof)
+    # With no freedom left NumPy divides by zero, which gives Inf, but its `nanvar` of floats gives NaN.
+    may_be_infinite = ddof > 0 and not (skips_nan and has_nan) and (type(count) is ShardedArray or freedom <= 0)
+    divisor = freedom if is_whole else None
+    if is_whole and may_be_infinite:
+        divisor = np.maximum(freedom, 1) if type(count) is ShardedArray else 1
     value = terms.squared_deviation_unless_nan if fused else terms.squared_deviation
     term, real = terms.of_floats(value, np.finfo(working).dtype, 2, narrow=False), np.finfo(asked).dtype
     if a.dtype.kind == "c":
@@ -57,7 +63,11 @@ def _variance(
         total = squeeze(total, -1) if keepdims else total
     else:
         total = exact_sum("var", term, real, axes, keepdims, a, centre, divisor=divisor)
-    return total if is_whole else (total / np.maximum(count - ddof, 0)).astype(real)
+    if is_whole and not may_be_infinite:
+        return total
+    kept = 1 if is_whole else freedom
+    with np.errstate(all="ignore"):
+        return (total / np.where(freedom > 0, kept, 0.0 if may_be_infinite else np.nan)).astype(real)
 
 
 @operation(np.var)

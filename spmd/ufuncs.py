@@ -217,10 +217,16 @@ def _write(target: Array, block: Any, mask: Any) -> None:
 
 @operation(np.copyto, rule=catalog.elementwise(2))
 def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
-    source = as_operand(src)
-    source_dtype = getattr(source, "dtype", None) or np.result_type(checked_out(dst).dtype, source)
-    if not np.can_cast(source_dtype, checked_out(dst).dtype, casting):
-        raise TypeError(f"cannot cast from {source_dtype} to {dst.dtype} according to the rule {casting!r}")
+    source, dtype = as_operand(src), checked_out(dst).dtype
+    if not hasattr(source, "dtype"):
+        # NumPy itself decides what becomes of a Python number.
+        source = np.empty((), dtype)
+        np.copyto(source, src, casting)
+        source = source[()]
+    elif not np.can_cast(source.dtype, dtype, casting):
+        raise TypeError(f"cannot cast from {source.dtype} to {dtype} according to the rule {casting!r}")
+    while source.ndim > dst.ndim and len(source) == 1:
+        source = source[0]
     if (
         where is True
         and type(source) is ShardedArray
@@ -238,11 +244,11 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
     _write(dst._block, block, mask)
 
 
-def written_to(out: Any, result: Any) -> ShardedArray:
+def written_to(out: Any, result: Any, casting: str = "unsafe") -> ShardedArray:
     """The `result` of an operation that takes `out=`."""
     if out is None:
         return result
     if checked_out(out).shape != result.shape:
         raise ValueError(f"out has shape {out.shape}, but the result has shape {result.shape}")
-    copyto(out, result, "unsafe")
+    copyto(out, result, casting)
     return out

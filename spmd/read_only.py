@@ -1,0 +1,67 @@
+"""Blocks that the user may read but not write."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from .kernels.devices import Array
+
+# The methods that would give a subclass for new memory too.
+_ALLOCATING = """__getitem__ __copy__ __deepcopy__ __array_function__ argmax argmin argpartition argsort astype byteswap
+    choose compress conj conjugate copy cumprod cumsum dot flatten ravel repeat reshape round take"""
+
+
+class ReadOnlyBlock(np.ndarray):
+    """Refuses DLPack, whose consumers may ignore the read-only flag. Its views do too; its results are plain arrays."""
+
+    # Where NumPy picks among its operands' types, the plain one wins.
+    __array_priority__ = -100.0
+
+    def __dlpack__(self, /, **options: Any) -> Any:
+        if not self.flags.writeable and not options.get("copy"):
+            raise BufferError(
+                "this block is read-only, which torch and others ignore in DLPack: export a copy, "
+                "as in `from_dlpack(block.copy())` or `from_dlpack(block, copy=True)`"
+            )
+        return super().__dlpack__(**options)
+
+    def __array_wrap__(self, array: np.ndarray, context: Any = None, return_scalar: bool = False, /) -> Any:
+        return array[()] if return_scalar else _plain_if_writable(array)
+
+    def __reduce_ex__(self, protocol: SupportsIndex, /) -> Any:
+        return np.asarray(self).__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
+
+def _plain_if_writable(result: Any) -> Any:
+    if type(result) is ReadOnlyBlock and result.flags.writeable:
+        return np.asarray(result)
+    if type(result) is tuple:
+        return tuple(map(_plain_if_writable, result))
+    return result
+
+
+def _with_plain_results(method: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(method)
+    def wrapped(*arguments: Any, **options: Any) -> Any:
+        return _plain_if_writable(method(*arguments, **options))
+
+    return wrapped
+
+
+for _name in _ALLOCATING.split():
+    setattr(ReadOnlyBlock, _name, _with_plain_results(getattr(np.ndarray, _name)))
+
+
+def read_only(array: Array) -> Array:
+    """A view that refuses writes. CuPy has none."""
+    if type(array) is np.ndarray:
+        array = array.view(ReadOnlyBlock)
+        array.flags.writeable = False
+    return array
