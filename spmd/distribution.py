@@ -120,7 +120,7 @@ def _distribute_from(root: int, source: Any, mesh: Mesh, placements: Placements,
 def from_local(block: Any, mesh: Mesh, placements: Placements) -> ShardedArray:
     """The array that the ranks' blocks make up, in rank order. It shares their memory.
 
-    Blocks may have any lengths along sharded axes. Under `Partial` they are the pieces to be reduced.
+    Blocks may have any lengths along sharded axes. Under `Partial` they are the pieces to be reduced, and are copied.
     """
     mesh = checked_mesh(mesh)
 
@@ -154,4 +154,4 @@ def from_local(block: Any, mesh: Mesh, placements: Placements) -> ShardedArray:
     if layout.partial_op is None:
         expose(array := created(mesh, layout, block))
         return array
-    return pieces_of(mesh, layout, block)
+    return pieces_of(mesh, layout, block.copy())

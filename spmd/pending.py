@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -24,8 +25,9 @@ SETTLED_HOOKS: list[Callable[[ShardedArray], None]] = []
 class Pending:
     """A value that each rank has already: Partial only in name, as after a move from Replicate."""
 
-    __slots__ = ("block", "dtype")
     state = "pending"
+    #: Views that were taken meanwhile, which get their values with the array.
+    views: Sequence[weakref.ref[ShardedArray]] = ()
 
     def __init__(self, block: Array) -> None:
         self.block, self.dtype = block, block.dtype
@@ -44,8 +46,6 @@ class Pending:
 class PendingTally(Pending):
     """This rank's unrounded share of a reduction."""
 
-    __slots__ = ("call", "serial", "shape", "share")
-
     def __init__(self, call: str, serial: int, share: Share, shape: tuple[int, ...]) -> None:
         self.call, self.serial, self.share, self.shape, self.dtype = (call, serial, share, shape, share.reducer.dtype)
 
@@ -56,8 +56,6 @@ class PendingTally(Pending):
 
 class PendingSums(PendingTally):
     """Too many exact sums to travel with a header. A rank holds cascades if they lost nothing, or else a tally."""
-
-    __slots__ = ("cascades",)
 
     def __init__(self, call: str, serial: int, share: Share, shape: tuple[int, ...], cascades: Array | None) -> None:
         super().__init__(call, serial, share, shape)
@@ -74,9 +72,7 @@ class PendingSums(PendingTally):
 
 
 class PendingPieces(Pending):
-    """Plain pieces from `from_local`, which are read only when the array is resolved."""
-
-    __slots__ = ("call", "largest", "op", "ranks", "serial")
+    """Plain pieces, which are read when the array is resolved, so nobody else may hold them."""
 
     def __init__(self, mesh: Mesh, layout: Layout, block: Array, dtype: np.dtype) -> None:
         self.block, self.dtype, self.op = block, dtype, str(layout.partial_op)
@@ -95,15 +91,46 @@ class PendingPieces(Pending):
         return share and PendingTally(self.call, self.serial, share, self.block.shape)
 
 
+class PendingView(Pending):
+    """`function` of the block of a `base` that is still pending, so that taking a view sends nothing."""
+
+    def __init__(self, base: ShardedArray, function: Callable[[Array], Array]) -> None:
+        self.base, self.function = base, function
+        self.dtype = function(np.empty((0,) * base.ndim, base.dtype)).dtype
+
+    def settle(self, array: ShardedArray) -> None:
+        block = self.base._resolved_block()
+        if array._pending:
+            _fill(array, self.function(block))
+
+
+def pending_view(base: ShardedArray, layout: Layout, function: Callable[[Array], Array]) -> ShardedArray:
+    view, pending = ShardedArray(base._mesh, layout, None, PendingView(base, function)), cast(Pending, base._pending)
+    pending.views = [*(each for each in pending.views if each() is not None), weakref.ref(view)]
+    return view
+
+
+def _source(array: ShardedArray) -> ShardedArray:
+    while type(array._pending) is PendingView:
+        array = array._pending.base
+    return array
+
+
 def sharing_ranks(layout: Layout, rank: int) -> Sequence[int]:
     """The ranks whose contributions make up this rank's block."""
     return ranks_along(layout.mesh, layout.partial_axes, rank)
 
 
 def _fill(array: ShardedArray, block: Array) -> None:
+    views = cast(Pending, array._pending).views
     array._block, array._layout, array._pending = block, array._layout.resolved(), None
     for hook in SETTLED_HOOKS:
         hook(array)
+    for reference in views:
+        view = reference()
+        # The tracer resolves stand-ins that share an array's `Pending`, but not its views.
+        if view is not None and type(view._pending) is PendingView and view._pending.base is array:
+            view._resolved_block()
 
 
 def with_value(mesh: Mesh, layout: Layout, block: Array) -> ShardedArray:
@@ -124,7 +151,8 @@ def pieces_of(mesh: Mesh, layout: Layout, block: Array) -> ShardedArray:
 @operation(rule="reducer merge")
 def resolve(*arrays: Any) -> tuple[Any, ...]:
     """Resolves pending results in place, small ones in one round of messages, and returns its arguments."""
-    waiting = {id(array): array for array in arrays if isinstance(array, ShardedArray) and array._pending}
+    sources = [_source(array) for array in arrays if isinstance(array, ShardedArray) and array._pending]
+    waiting = {id(array): array for array in sources}
     if len(waiting) == 1:
         waiting.popitem()[1]._resolved_block()
         return arrays

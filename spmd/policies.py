@@ -21,7 +21,14 @@ def _ordered(values: Any) -> Iterator[Any]:
         if type(value) in (tuple, list, dict):
             yield from _ordered(value.values() if type(value) is dict else value)
         elif hasattr(type(value), "_stream") and value._mesh and value._mesh.device == "cuda":
-            yield value
+            # A pending array and its views get their values together, whichever of them is named.
+            while hasattr(getattr(value, "_pending", None), "base"):
+                value = value._pending.base
+            family = [value]
+            for member in family:
+                views = (each() for each in getattr(getattr(member, "_pending", None), "views", ()))
+                family += [view for view in views if view is not None]
+            yield from family
 
 
 class _Streams:

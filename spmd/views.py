@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,12 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from .aliasing import as_snapshot, as_view, ghost_of
 from .array import ShardedArray
-from .kernels.devices import as_complex, as_real, module_of
+from .kernels.devices import Array, as_complex, as_real, module_of
 from .movement import layout_of, moved
+from .pending import Pending, pending_view
 from .primitive import apply
 from .registry import IMPLEMENTATIONS, operation
-from .rules import Layout, Rule, catalog
+from .rules import Layout, catalog
 from .rules.reshaping import squeezed
 
 IMPLEMENTATIONS[np.shape] = lambda a: a.shape
@@ -30,8 +32,15 @@ IMPLEMENTATIONS[np.result_type] = lambda *given: np.result_type(
 _TRANSPOSE = catalog.transpose((1, 0))
 
 
-def _viewed(rule: Rule, function: Callable[[Any], Any], a: ShardedArray) -> ShardedArray:
-    return as_view(a, apply(rule, function, a), function(ghost_of(a)))
+def _rearranged(a: ShardedArray, order: tuple[int, ...], function: Callable[[Array], Array]) -> ShardedArray:
+    """`function` of the block, which leaves the axes in `order`. Properties call this, so it resolves nothing."""
+    if isinstance(a._pending, Pending):
+        return pending_view(a, a._layout.with_axes(order), function)
+    return apply(catalog.transpose(order), function, a)
+
+
+def _part(a: ShardedArray, name: str) -> ShardedArray:
+    return _rearranged(a, tuple(range(a.ndim)), attrgetter(name))
 
 
 @operation(np.transpose, rule=_TRANSPOSE)
@@ -39,7 +48,7 @@ def transpose(a: ShardedArray, axes: Sequence[int] | None = None) -> ShardedArra
     order = tuple(reversed(range(a.ndim))) if axes is None else normalize_axis_tuple(axes, a.ndim)
     if len(order) != a.ndim:
         raise ValueError(f"axes {axes} don't match a {a.ndim}-D array: name each axis once")
-    return _viewed(catalog.transpose(order), lambda block: block.transpose(order), a)
+    return as_view(a, _rearranged(a, order, lambda block: block.transpose(order)), ghost_of(a).transpose(order))
 
 
 @operation(np.swapaxes, rule=_TRANSPOSE)
@@ -65,12 +74,12 @@ def matrix_transpose(x: ShardedArray) -> ShardedArray:
 
 @operation(np.real, rule=catalog.elementwise(1))
 def real(val: ShardedArray) -> ShardedArray:
-    return _viewed(catalog.elementwise(1), lambda block: block.real, val)
+    return as_view(val, _part(val, "real"), ghost_of(val))
 
 
 @operation(np.imag, rule=catalog.elementwise(1))
 def imag(val: ShardedArray) -> ShardedArray:
-    result = apply(catalog.elementwise(1), lambda block: block.imag, val)
+    result = _part(val, "imag")
     return as_view(val, result, ghost_of(val)) if val.dtype.kind == "c" else result
 
 
