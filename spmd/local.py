@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import sys
+import weakref
 import zlib
 from collections.abc import Callable
 from functools import lru_cache
@@ -12,7 +14,7 @@ from . import shifting
 from .array import ShardedArray
 from .collectives.entry import Guarantee
 from .guarantees import check_guarantee
-from .kernels.devices import as_plain_array, checked_dtype, device_of
+from .kernels.devices import Array, as_plain_array, checked_dtype, device_of, module_of, on_gpu
 from .mesh import Mesh
 from .pending import pieces_of
 from .primitive import as_operand, block_in, inferred, mesh_of
@@ -54,6 +56,26 @@ def _fitted(block: Any, output: Layout, new_axes: tuple[int, ...], mesh: Mesh, n
     return output
 
 
+def _protected(block: Array) -> Array:
+    """For the user's function, whose writes must not reach the operand. CuPy has no read-only arrays."""
+    return block.copy(order="K") if on_gpu(block) else read_only(block)
+
+
+def _is_only_in(blocks: list[Array], index: int) -> bool:
+    """Whether a block's memory is writable, and can be reached through this one entry alone."""
+    # Each count is the one holder's reference and that of the call's argument. A view refers to its base.
+    if sys.getrefcount(blocks[index]) > 2 or weakref.getweakrefcount(blocks[index]):
+        return False
+    block = blocks[index]
+    if block.base is not None:
+        return False
+    if not on_gpu(block):
+        return block.flags.owndata and block.flags.writeable
+    # A CuPy array without a base may still wrap another array's pointer, or another library's memory.
+    is_pooled = isinstance(block.data.mem, module_of(block).cuda.memory.PooledMemory)
+    return is_pooled and sys.getrefcount(block.data) == 2 and sys.getrefcount(block.data.mem) == 2
+
+
 @operation(guarantee="layout", rule="the user's")
 def local_map(
     fn: Callable[..., Any],
@@ -63,7 +85,9 @@ def local_map(
     halo: Any = None,
     mode: str = "wrap",
 ) -> Any:
-    """Calls `fn` on each rank's blocks, which it must not write to, and joins the block or blocks that it returns.
+    """Calls `fn` on each rank's blocks, and joins the block or blocks that it returns.
+
+    No write by `fn` reaches an operand, and a returned block that anything else still holds is copied.
 
     `rule`, by default elementwise, says how axes map, as in `"ij->ij whole(j)"`. An output letter that no input
     has is an axis that `fn` makes. Under a reduction such as `"ij->j max(i)"`, the blocks are the pieces of a
@@ -79,16 +103,21 @@ def local_map(
     given = [
         shifting.halo(ShardedArray(mesh, layout, block), halo, mode)
         if halo is not None and type(operand) is ShardedArray
-        else read_only(block)
+        else _protected(block)
         for operand, layout, block in zip(operands, inputs, blocks)
     ]
     returned = fn(*given)
-    results = [as_plain_array(each) for each in (returned if type(returned) is tuple else [returned])]
+    is_tuple = type(returned) is tuple
+    results = [as_plain_array(each) for each in (returned if is_tuple else [returned])]
+    # From here on, any other reference to a result is someone else's.
+    del given, returned
+    for index in range(len(results)):
+        if not _is_only_in(results, index):
+            results[index] = results[index].copy()
     kinds = [(_fitted(block, output, new_axes, mesh, name), block.dtype) for block in results]
     mesh._group.vouch_for(*_described(name, *kinds))
-    joined = []
-    for block, (layout, _) in zip(results, kinds):
-        is_own = block.base is None and id(block) not in map(id, (*blocks, *arrays))
-        block = block if is_own else block.copy()
-        joined.append(pieces_of(mesh, layout, block) if layout.partial_axes else ShardedArray(mesh, layout, block))
-    return tuple(joined) if type(returned) is tuple else joined[0]
+    joined = [
+        pieces_of(mesh, layout, block) if layout.partial_axes else ShardedArray(mesh, layout, block)
+        for block, (layout, _) in zip(results, kinds)
+    ]
+    return tuple(joined) if is_tuple else joined[0]
