@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .advice import not_converted, unsupported
 from .aliasing import Stale, Storage, expose, writing_back
 from .kernels.devices import Array, to_host, to_module
 from .mesh import Mesh
 from .policies import wait_for_home
 from .read_only import read_only
-from .registry import IMPLEMENTATIONS, operation, unsupported
+from .registry import IMPLEMENTATIONS, operation
 from .rules import Layout, Placement
 
 if TYPE_CHECKING:
@@ -245,7 +246,7 @@ class ShardedArray:
         return f"ShardedArray({state}shape={self.shape}, dtype={self.dtype}, {layout})"
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        raise TypeError("a sharded array does not turn into a NumPy array unasked: call `.gather()` on all ranks")
+        raise not_converted(self.dtype)
 
     def __array_function__(self, function: Any, types: Any, arguments: tuple, options: dict) -> Any:
         if function not in IMPLEMENTATIONS:
@@ -266,7 +267,10 @@ class ShardedArray:
         return IMPLEMENTATIONS[ufunc, method](*operands, **options)
 
     def __reduce__(self) -> Any:
-        raise TypeError("a sharded array cannot be pickled, since no rank has all of it: `.gather()` it first")
+        raise TypeError(
+            "a sharded array cannot be pickled, since no rank has all of it: "
+            "use `spmd.save_checkpoint`, or `.gather()` it on all ranks first"
+        )
 
     def __copy__(self) -> ShardedArray:
         return self.copy()
@@ -346,3 +350,17 @@ class ShardedArray:
     argmax, argmin, cumsum = _method(np.argmax), _method(np.argmin), _method(np.cumsum)
     ravel, squeeze, dot = _method(np.ravel), _method(np.squeeze), _method(np.dot)
     take, nonzero, round = _method(np.take), _method(np.nonzero), _method(np.round)
+
+
+def _missing(name: str) -> property:
+    def refuse(self: ShardedArray) -> None:
+        # An AttributeError, so that `hasattr` tells the truth.
+        raise AttributeError(str(unsupported(f"ndarray.{name}")))
+
+    return property(refuse)
+
+
+# Not `__getattr__`, which would slow every other attribute.
+for _name in dir(np.ndarray):
+    if not _name.startswith("_") and callable(getattr(np.ndarray, _name)) and not hasattr(ShardedArray, _name):
+        setattr(ShardedArray, _name, _missing(_name))

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from .advice import unsupported
 from .array import ShardedArray
 from .kernels.devices import checked_dtype
 from .kernels.elementwise import cast, run_kernel
 from .kernels.formulas import clipped
 from .primitive import all_sharded, apply, as_operand, mesh_of
-from .registry import operation, unsupported
+from .registry import operation
 from .rules import catalog
 from .ufuncs import copyto, in_dtype, written_to
 
@@ -97,7 +98,7 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: 
 def round_(a: ShardedArray, decimals: int = 0, out: Any = None) -> ShardedArray:
     """NumPy's formula: `rint(a * 10**decimals) / 10**decimals`."""
     if a.dtype.kind == "c":
-        raise unsupported("numpy.round of complex values")
+        raise unsupported("numpy.round of complex values", "round `x.real` and `x.imag`")
     if a.dtype.kind in "iu" and decimals >= 0:
         return written_to(out, a.copy())
     dtype = np.empty(0, a.dtype).round(decimals).dtype

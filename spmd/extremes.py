@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from .advice import unsupported
 from .array import ShardedArray
 from .kernels.extremes import Extreme, arg_extreme
 from .kernels.operands import Axes
@@ -19,7 +20,7 @@ from .pending import with_value
 from .primitive import as_element
 from .reducing import checked_axes, reduce
 from .reductions import over_rows, with_mask
-from .registry import operation, unsupported
+from .registry import operation
 from .rules import Layout, catalog, infer
 from .ufuncs import written_to
 from .views import from_parts

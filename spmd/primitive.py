@@ -149,6 +149,7 @@ def blocks_for(out: ShardedArray, operands: Sequence[Operand]) -> list[Array]:
 def checked_out(out: Any) -> ShardedArray:
     if type(out) is not ShardedArray:
         raise TypeError(
-            f"a sharded result cannot be written into {type(out).__name__}: use a sharded array, or `.gather()`"
+            f"a sharded result cannot be written into {type(out).__name__}: "
+            "`spmd.distribute` the target first, or `.gather()` the operands on all ranks"
         )
     return out

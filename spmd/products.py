@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from .advice import unsupported
 from .array import ShardedArray
 from .kernels import terms
 from .kernels.devices import Array, as_complex, as_real, checked_dtype, module_of
@@ -19,7 +20,7 @@ from .pending import sharing_ranks, with_value
 from .primitive import all_sharded, block_in, inferred
 from .reducing import checked_axes, combine_among, exact_sum
 from .reductions import mean_dtype, sum_
-from .registry import operation, unsupported
+from .registry import operation
 from .rules import Layout, catalog
 from .ufuncs import written_to
 from .views import expand_dims, from_parts, moveaxis, parts_of, squeeze

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from .advice import unsupported
 from .array import ShardedArray
 from .kernels.devices import as_plain_operand, to_module
 from .kernels.selection import SortedRows
 from .movement import layout_of, moved
 from .pending import sharing_ranks
 from .reducing import checked_axes, combine_among
-from .registry import operation, unsupported
+from .registry import operation
 from .rules import catalog, infer
 from .ufuncs import written_to
 
@@ -88,7 +89,7 @@ def _selected(
 ) -> ShardedArray:
     """Each result has `shape`, whose axes come first."""
     if a.dtype.kind == "c":
-        raise TypeError("a must be an array of real numbers")
+        raise unsupported("a median or quantile of complex values", "take that of `x.real`, `x.imag` or `abs(x)`")
     mesh, axes = a._mesh, checked_axes(axis, a.ndim)
     kept, length = [each for each in range(a.ndim) if each not in axes], prod(a.shape[each] for each in axes)
     rule = catalog.reduction("sum", (a.ndim,), axes, keepdims)

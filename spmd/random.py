@@ -306,7 +306,10 @@ class Generator(Stream):
             if length <= 0 and (size is None or 0 not in checked_shape(size)):
                 raise ValueError("a must be a positive integer or an array with elements, unless no samples are taken")
             if p is not None and not replace:
-                raise TypeError("a weighted choice without replacement is not supported")
+                raise TypeError(
+                    "a weighted choice without replacement is not supported: take the indices of the least values of "
+                    "`rng.exponential(size=len(p)).gather() / p`, with `np.argsort(keys, kind='stable')[:size]`"
+                )
             if p is not None:
                 return self._weighted(length, p, size, where)
             return self.integers(length, size=size, **where) if replace else self._shuffled(length, size, where)

@@ -20,7 +20,3 @@ def operation(*stands_for: Any, **description: Any) -> Callable[[Function], Func
         return entry
 
     return register
-
-
-def unsupported(name: str) -> TypeError:
-    return TypeError(f"{name} is not supported on sharded arrays: use `.local`, or `.gather()` the array first")

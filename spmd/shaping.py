@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from .advice import unsupported
 from .aliasing import as_snapshot, ghost_of
 from .array import ShardedArray
 from .creation import checked_shape, global_indices
 from .kernels.devices import checked_dtype
 from .movement import layout_of, move, moved
 from .primitive import all_sharded, as_operand, checked_out
-from .registry import operation, unsupported
+from .registry import operation
 from .routing import Rows, fetch
 from .rules import Layout
 from .rules.grid import even_cuts
@@ -57,7 +58,7 @@ def reshape(a: ShardedArray, shape: Any, order: str = "C", *, copy: bool | None 
     if order == "F":
         return reshape(a.T, shape[::-1], copy=copy).T
     if order != "C":
-        raise unsupported(f"order={order!r}, which depends on the order in memory,")
+        raise unsupported(f"order={order!r}, which depends on the order in memory,", 'use "C" or "F"')
     result = _reshaped(a, shape)
     if not copy:
         with suppress(ValueError):

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from .advice import unsupported
 from .aliasing import as_snapshot, ghost_of
 from .array import ShardedArray
 from .kernels.devices import Array, as_plain_operand, to_module
 from .movement import layout_of, move_mapped
 from .primitive import all_sharded, as_element, as_sharded, mesh_of
-from .registry import operation, unsupported
+from .registry import operation
 from .rules import Layout
 from .rules.grid import unravel
 from .rules.planner import Maps, Segment, is_local, unmoved

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .advice import unsupported
 from .aliasing import about_to_write
 from .array import ShardedArray
 from .guarantees import check_guarantee
@@ -18,7 +19,7 @@ from .kernels.threads import ELEMENTS_FOR_A_THREAD, in_threads, shares
 from .mesh import Mesh
 from .movement import layout_of, moved_parts
 from .primitive import Operand, as_operand, block_in, blocks_for, checked_out, inferred, joined, mesh_of
-from .registry import IMPLEMENTATIONS, operation, unsupported
+from .registry import IMPLEMENTATIONS, operation
 from .rules import Layout, catalog, infer
 
 _BOOL = np.dtype(bool)
@@ -157,7 +158,7 @@ def ufunc_(
         if result is not None:
             return result
     if others and (unknown := set(others) - {"order", "subok"}):
-        raise unsupported(f"{ufunc.__name__} with {min(unknown)}=")
+        raise unsupported(f"{ufunc.__name__} with {min(unknown)}=", "leave it out, and choose the loop with dtype=")
     operands = [as_operand(value) for value in inputs]
     kinds = [dtype_kind(operand) for operand in operands]
     if out is None:
