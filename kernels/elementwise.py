@@ -74,6 +74,12 @@ def _is_aligned(array: Array) -> bool:
     return array.flags.c_contiguous or not any(stride % array.itemsize for stride in array.strides)
 
 
+def _loops_can_write(array: Array) -> bool:
+    """They go through a bare pointer, which knows no subclass and no read-only flag."""
+    is_plain = array.flags.writeable if type(array) is np.ndarray else on_gpu(array)
+    return is_plain and _is_aligned(array)
+
+
 def as_loop_operand(operand: Any, dtype: np.dtype, outs: Sequence[Array]) -> Any:
     if isinstance(operand, _SCALARS):
         return dtype.type(operand)
@@ -92,7 +98,7 @@ def run_function(
     """Results of `dtypes` from inputs that loops can read, written into those of `out` that are not None."""
     results, in_place = [], False
     for dtype, target in zip(dtypes, out or [None] * len(dtypes)):
-        direct = target is not None and target.dtype == dtype and _is_aligned(target)
+        direct = target is not None and target.dtype == dtype and _loops_can_write(target)
         results.append(target if direct else xp.empty(shape, dtype))
         in_place = in_place or (direct and any(target is each for each in inputs))
     run_map(function, results, inputs, SHORTCUTS.get(function), in_place)

@@ -23,7 +23,6 @@ _PRODUCTS = "write it with `@`, `np.tensordot`, `np.vecdot`, or `*` and `.sum(ax
 ADVICE = {
     "sort": _along_last_axis("np.sort(block)"),
     "argsort": _along_last_axis('np.argsort(block, kind="stable")'),
-    "partition": "for order statistics use `np.quantile(x, 0.25, method='lower')`; or " + GATHER,
     "cumprod": _on_a_cpu("np.cumprod(block, -1)"),
     "multiply.accumulate": _on_a_cpu("np.cumprod(block, -1)"),
     "fft.fft": _on_a_cpu("np.fft.fft(block)"),
@@ -43,7 +42,6 @@ ADVICE = {
     "argwhere": "use `np.stack(np.nonzero(x), axis=1)`",
     "searchsorted": "for a plain table, use `spmd.local_map(lambda t, block: np.searchsorted(t, block), table, x, "
     'rule="k,...->... whole(k)")`; or ' + GATHER,
-    "apply_along_axis": _along_last_axis("np.apply_along_axis(fn, -1, block)", _NEW_LENGTH),
     "add.outer": "broadcast, as in `v[:, None] + v`",
     "subtract.outer": "broadcast, as in `v[:, None] - v`",
     "multiply.outer": "broadcast, as in `v[:, None] * v`",

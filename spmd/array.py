@@ -328,6 +328,8 @@ class ShardedArray:
         return self.reshape(-1, order=order, copy=True)
 
     def fill(self, value: Any) -> None:
+        if np.ndim(value):
+            raise ValueError("fill takes one number: assign an array with `x[...] = values`")
         self[...] = value
 
     def _set_real(self, value: Any) -> None:

@@ -42,7 +42,7 @@ def as_element(value: Any, dtype: np.dtype) -> np.generic:
 
 
 def as_assigned(value: Any, dtype: np.dtype) -> Operand:
-    """A value for `a[key] = value`. Python's numbers, in lists too, become `dtype` one by one; arrays stay for a cast."""
+    """A value for `a[key] = value`. Python's numbers, in lists too, become `dtype`; arrays are left to a cast."""
     if type(value) is ShardedArray or on_gpu(value):
         return value
     refuse_masked(value)

@@ -11,7 +11,7 @@ import numpy as np
 from .kernels.devices import Array
 
 # The methods that would give a subclass for new memory too.
-_ALLOCATING = """__getitem__ __copy__ __deepcopy__ __array_function__ argmax argmin argpartition argsort astype byteswap
+_ALLOCATING = """__getitem__ __copy__ __deepcopy__ argmax argmin argpartition argsort astype byteswap
     choose compress conj conjugate copy cumprod cumsum dot flatten ravel repeat reshape round take"""
 
 
@@ -30,7 +30,10 @@ class ReadOnlyBlock(np.ndarray):
         return super().__dlpack__(**options)
 
     def __array_wrap__(self, array: np.ndarray, context: Any = None, return_scalar: bool = False, /) -> Any:
-        return array[()] if return_scalar else _plain_if_writable(array)
+        return array[()] if return_scalar else _guarded(array)
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+        return _guarded(super().__array_function__(function, types, tuple(map(_plain, arguments)), options))
 
     def __reduce_ex__(self, protocol: SupportsIndex, /) -> Any:
         return np.asarray(self).__reduce_ex__(protocol)
@@ -39,24 +42,28 @@ class ReadOnlyBlock(np.ndarray):
         return repr(np.asarray(self))
 
 
-def _plain_if_writable(result: Any) -> Any:
-    if type(result) is ReadOnlyBlock and result.flags.writeable:
-        return np.asarray(result)
-    if type(result) is tuple:
-        return tuple(map(_plain_if_writable, result))
-    return result
+def _plain(value: Any) -> Any:
+    return np.asarray(value) if type(value) is ReadOnlyBlock else value
 
 
-def _with_plain_results(method: Callable[..., Any]) -> Callable[..., Any]:
+def _guarded(result: Any) -> Any:
+    """New memory as a plain array, and a read-only view as a `ReadOnlyBlock` again."""
+    if type(result) is tuple or type(result) is list:
+        return type(result)(map(_guarded, result))
+    result = _plain(result)
+    return result.view(ReadOnlyBlock) if type(result) is np.ndarray and not result.flags.writeable else result
+
+
+def _on_the_plain_array(method: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(method)
-    def wrapped(*arguments: Any, **options: Any) -> Any:
-        return _plain_if_writable(method(*arguments, **options))
+    def wrapped(self: ReadOnlyBlock, *arguments: Any, **options: Any) -> Any:
+        return _guarded(method(np.asarray(self), *arguments, **options))
 
     return wrapped
 
 
 for _name in _ALLOCATING.split():
-    setattr(ReadOnlyBlock, _name, _with_plain_results(getattr(np.ndarray, _name)))
+    setattr(ReadOnlyBlock, _name, _on_the_plain_array(getattr(np.ndarray, _name)))
 
 
 def read_only(array: Array) -> Array:
