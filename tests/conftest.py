@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
-pytest.register_assert_rewrite("oracles", "layouts", "jobs")
+pytest.register_assert_rewrite("oracles", "layouts", "jobs", "programs", "kernel_bodies")
 
 
 def pytest_addoption(parser):
@@ -11,7 +11,8 @@ def pytest_addoption(parser):
     parser.addoption("--compile-for-gpu", action="store_true", help="also compile every GPU kernel")
     parser.addoption("--examples", type=int, default=60, help="cases for each property-based test")
     parser.addoption("--kernels", type=int, default=12, help="random kernel bodies to compile")
-    parser.addoption("--program-seed", type=int, default=0)
+    parser.addoption("--programs", type=int, help="run this many random programs, with all dtypes")
+    parser.addoption("--program-seed", type=int, default=0, help="the seed of the first random program or kernel")
 
 
 def pytest_configure(config):
