@@ -68,7 +68,7 @@ class Communicator:
         usable = target if target is a or (target is not None and not xp.may_share_memory(a, target)) else None
         call = _described("allreduce", op, a.dtype, a.shape, xp is not np)
         result = allreduce(self._group, call, op, a, self._group.ranks, a.size, out=usable)
-        if out is None:
+        if target is None:
             return result[()]
         if result is not target:
             target[...] = result

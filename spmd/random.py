@@ -307,8 +307,8 @@ class Generator(Stream):
                 raise ValueError("a must be a positive integer or an array with elements, unless no samples are taken")
             if p is not None and not replace:
                 raise TypeError(
-                    "a weighted choice without replacement is not supported: take the indices of the least values of "
-                    "`rng.exponential(size=len(p)).gather() / p`, with `np.argsort(keys, kind='stable')[:size]`"
+                    "a weighted choice without replacement is not supported: draw keys with "
+                    "`rng.exponential(size=len(p)).gather() / p`, and take `np.argsort(keys, kind='stable')[:size]`"
                 )
             if p is not None:
                 return self._weighted(length, p, size, where)

@@ -78,7 +78,7 @@ def _accumulated(op: str, a: Any, axis: Any, dtype: Any, out: Any, keepdims: boo
         a = a.astype(np.result_type(a.dtype, dtype), copy=False)
     if initial is not None and dtype.kind in "fc" and axes:
         a, initial = _with_one_more(a, axes, as_element(initial, dtype), identity), None
-    result = reduce(op, op, reducer_for(op, a.dtype, dtype, axes), keepdims, a)
+    result: Any = reduce(op, op, reducer_for(op, a.dtype, dtype, axes), keepdims, a)
     if initial is not None:
         result = (np.multiply if identity else np.add)(result, as_element(initial, dtype))
     return result if out is None else written_to(out, result)

@@ -25,6 +25,8 @@ from .rules import Layout, catalog, infer
 _BOOL = np.dtype(bool)
 _RULES = [catalog.elementwise(count) for count in range(4)]
 _LARGE_BLOCK = 1 << 17
+# NumPy's vector loops for these give wrong values with some strides of `out`, and strides depend on the layout.
+_NEED_CONTIGUOUS_OUT = frozenset([np.isnan, np.isinf, np.isfinite, np.signbit, np.negative])
 
 
 def dtype_kind(operand: Operand) -> Any:
@@ -57,6 +59,13 @@ def _loop(ufunc: np.ufunc, *details: Any) -> _Loop:
     return loop
 
 
+def _call_once(function: BlockFunction, blocks: Sequence[Any], out: Array) -> None:
+    if getattr(function, "func", function) in _NEED_CONTIGUOUS_OUT and not out.flags.c_contiguous:
+        _write(out, function(*blocks), True)
+    else:
+        function(*blocks, out=(out,))
+
+
 def _call_into(function: BlockFunction, blocks: Sequence[Any], out: Array) -> None:
     """spmd's own kernels use threads by themselves."""
     if type(function) is np.ufunc and out.size >= 2 * ELEMENTS_FOR_A_THREAD:
@@ -64,9 +73,11 @@ def _call_into(function: BlockFunction, blocks: Sequence[Any], out: Array) -> No
         if (boxes := shares(out.shape, slowest_first)) and not any(
             each is not out and np.may_share_memory(each, out) for each in blocks
         ):
-            in_threads(lambda box: function(*(sliced(each, out.shape, box) for each in blocks), out=(out[box],)), boxes)
+            in_threads(
+                lambda box: _call_once(function, [sliced(each, out.shape, box) for each in blocks], out[box]), boxes
+            )
             return
-    function(*blocks, out=(out,))
+    _call_once(function, blocks, out)
 
 
 def _computed(loop: _Loop, mesh: Mesh, operands: Sequence[Operand], inputs: Sequence[Layout], output: Layout) -> Array:
@@ -132,6 +143,7 @@ def _by_recipe(ufunc: np.ufunc, inputs: tuple, out: Any) -> ShardedArray | None:
         or type(target) is not ShardedArray
         or target._layout is not output
         or target._block.dtype != loop.dtype
+        or ufunc in _NEED_CONTIGUOUS_OUT
     ):
         return None
     about_to_write(target)

@@ -304,7 +304,10 @@ def sliced_view(p):
 @step
 def property_view(p):
     a = p.pick()
-    p.let(f"{a}.{p.one_of('T', 'mT', 'real', 'imag' if p[a].dtype.kind == 'c' else 'T')}", view_of=a)
+    p.let(
+        f"{a}.{p.one_of('T', 'mT' if p[a].ndim > 1 else 'T', 'real', 'imag' if p[a].dtype.kind == 'c' else 'T')}",
+        view_of=a,
+    )
 
 
 @step
@@ -358,6 +361,16 @@ def redistribute(p):
 def in_place(p):
     a = p.target("iuf")
     p.do(f"{a} {p.one_of('+=', '-=', '*=')} {p.partner(p[a].shape, p[a].dtype)}")
+
+
+@step
+def unary_into(p):
+    a = p.target("bif")
+    if p[a].dtype == bool:
+        name, b = p.one_of("isnan", "isinf"), p.new(p[a].shape, "float64")
+    else:
+        name, b = "negative", p.new(p[a].shape, p[a].dtype.name)
+    p.do(f"np.{name}({b}, out={a})", f"{a}[...] = np.{name}({b})")
 
 
 @step

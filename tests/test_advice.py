@@ -86,3 +86,18 @@ def test_indexing_a_plain_table(key):
         )
 
     on_mesh(3, on_rank)
+
+
+def test_a_weighted_choice_without_replacement():
+    p = np.array([0.5, 0, 0.25, 0.25])
+
+    def on_rank(mesh):
+        rng = spmd.random.Generator(0)
+        with pytest.raises(TypeError, match="without replacement") as raised:
+            rng.choice(4, 3, replace=False, p=p)
+        keys, chosen = re.findall("`(.*?)`", str(raised.value))
+        return eval(chosen, {"np": np, "size": 3, "keys": eval(keys, {"rng": rng, "p": p})}).tolist()
+
+    first, *others = on_mesh(1, on_rank) + on_mesh(3, on_rank)
+    assert sorted(first) == [0, 2, 3]
+    assert others == [first] * 3

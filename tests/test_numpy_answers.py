@@ -136,6 +136,24 @@ def test_arange():
     assert_as_numpy(codes, "bool")
 
 
+@pytest.mark.parametrize("name", ["isnan", "isinf", "isfinite", "signbit", "negative"])
+def test_a_strided_out(name):
+    """NumPy's own answer is wrong here, so the oracle is its call without `out`."""
+    ufunc, array = getattr(np, name), np.resize([1, np.nan, -np.inf, -2, 3], (300, 8))
+    expected = ufunc(array)
+    expected[:, 1:] = 0
+
+    def on_rank(mesh):
+        x, out = spmd.distribute(array, mesh), spmd.zeros(array.shape, expected.dtype, mesh=mesh)
+        ufunc(x[:, :1], out=out[:, :1])
+        assert_same_bits(out.gather(), expected)
+        column = x[:, :1]
+        np.negative(column, out=column)
+        assert_same_bits(column.gather(), -array[:, :1])
+
+    on_mesh(RANKS, on_rank)
+
+
 MASKED = np.ma.array([1.0, 99.0], mask=[False, True])
 
 
@@ -180,6 +198,16 @@ def test_masked_cells_on_one_rank_are_refused_on_all(name):
     def on_rank(mesh):
         with pytest.raises(ValueError, match="masked cells"):
             getattr(spmd.Communicator(), name)(MASKED if mesh.rank == 0 else np.ones(2))
+
+    on_mesh(RANKS, on_rank)
+
+
+def test_masked_weights_and_outputs_are_refused():
+    def on_rank(mesh):
+        comm = spmd.Communicator()
+        for call in (lambda: comm.bincount([0, 1], MASKED, 2), lambda: comm.allreduce(np.ones(2), out=MASKED)):
+            with pytest.raises(ValueError, match="masked cells"):
+                call()
 
     on_mesh(RANKS, on_rank)
 
