@@ -26,6 +26,7 @@ from ..kernels.devices import Array, as_plain_array, on_gpu, to_host
 from ..kernels.fingerprint import block_hash, rows_hash
 from ..mesh import Mesh
 from ..pending import SETTLED_HOOKS
+from ..read_only import ReadOnlyBlock
 from ..rules import Layout, Shard
 from ..streams import Stream
 from .backups import Keeper, keepers, unwatched, watch_files
@@ -187,9 +188,7 @@ class Tracer:
             return not value._pending and value._storage is not None and value._storage.is_exposed
         if name in _TAKE_LOCAL_VALUES or options.get("root") is not None:
             return False
-        is_in_memory = (
-            isinstance(value, np.ndarray) and not isinstance(value, np.memmap | np.ma.MaskedArray)
-        ) or on_gpu(value)
+        is_in_memory = type(value) in (np.ndarray, ReadOnlyBlock) or on_gpu(value)
         return isinstance(value, (*_NUMBERS, Stream)) or (is_in_memory and value.dtype.kind in "biufc")
 
     def _reduced(self, name: str, arguments: tuple, options: dict, result: Any) -> Any:

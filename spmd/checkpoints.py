@@ -25,6 +25,7 @@ from .mesh import Mesh
 from .movement import common_mesh, layout_of
 from .primitive import as_sharded
 from .random import Generator
+from .read_only import ReadOnlyBlock
 from .registry import operation
 from .rules import Layout, Replicate, Shard
 from .storage import Reader
@@ -37,15 +38,6 @@ _CONTAINERS = {"list": list, "tuple": tuple}
 # Far enough below Python's recursion limit that whatever is saved also loads.
 _DEEPEST = 100
 _HASHED_AT_ONCE = 1 << 20
-
-
-def _is_plain_array(value: object) -> bool:
-    """Other subclasses mean more than their elements. A read-only one is what `.local` gives."""
-    if type(value) in (np.ndarray, np.memmap):
-        return True
-    if isinstance(value, np.ma.MaskedArray | np.matrix):
-        return False
-    return isinstance(value, np.ndarray) and not value.flags.writeable
 
 
 class _Encoder:
@@ -90,7 +82,7 @@ class _Encoder:
             parent = value._parent or value
             self.generators += [parent] * (parent not in self.generators)
             return {"generator" if parent is value else "per_rank": self.generators.index(parent)}
-        if _is_plain_array(value) or isinstance(value, np.generic) or on_gpu(value):
+        if kind in (np.ndarray, np.memmap, ReadOnlyBlock) or isinstance(value, np.generic) or on_gpu(value):
             tag = "scalar" if isinstance(value, np.generic) else "device_array" if on_gpu(value) else "array"
             return {tag: self._array(as_sharded(self._mesh, as_plain_array(value)), fingerprint(value))}
         raise TypeError(

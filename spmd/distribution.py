@@ -45,6 +45,9 @@ def _checksum(array: Any) -> str:
 def _read(source: Any, box: tuple[slice, ...], fill: Any, mesh: Mesh) -> Array:
     """A copy of one block. A packed variable's own dtype is not that of its values, so the block decides."""
     with FILE_LIBRARY_LOCK:
+        # netCDF4 skips an empty read, for which the other ranks of a parallel file would wait.
+        if hasattr(source, "set_collective") and any(part.start == part.stop for part in box):
+            source[(slice(0, 1),) * len(box)]
         block = as_plain_array(source[box or ...], fill)
     if block.size == 0:
         block = block.reshape([part.stop - part.start for part in box])
@@ -129,6 +132,8 @@ def from_local(block: Any, mesh: Mesh, placements: Placements) -> ShardedArray:
         block = as_plain_array(block)
         if device_of(block) != mesh.device:
             raise TypeError(f"a block on the {device_of(block)} cannot be part of an array on {mesh}: move it first")
+        if on_gpu(block) and block.size and block.device.id != mesh._gpu:
+            raise ValueError(f"the block is on GPU {block.device.id}, but the mesh on GPU {mesh._gpu}: move it first")
         placements = Layout(block.shape, mesh.shape, placements).placements
         return (
             block.shape,

@@ -71,6 +71,8 @@ class _Streams:
             for home in homes:
                 home.wait_event(stream.record())
         for each in _ordered([result]):
+            if getattr(each, "_pending", None) and any(each is other for other in operands):
+                continue
             base = next((other for other in operands if each is other or _share_memory(each, other)), None)
             each._stream = stream if base is None or any(base is other for other in renewed) else self.home(base)
         for each in (*renewed, *(each for each in _ordered(arguments) if not any(each is other for other in operands))):

@@ -1,5 +1,7 @@
 """What only a GPU can show. `make test-gpu` runs it."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from jobs import mpiexec, script, spmd_run
@@ -244,3 +246,25 @@ def test_large_arrays_give_the_cpus_bits(dtype, kind):
         )
 
     on_both(run, values(0, (1100, 1237), dtype, kind))
+
+
+def test_kernels_from_ptx(cupy, monkeypatch):
+    known = cupy.cuda.nvrtc.getSupportedArchs()
+    older = [each for each in known if each < int(cupy.cuda.Device().compute_capability)]
+    if not older:
+        pytest.skip("NVRTC knows no older GPU")
+    monkeypatch.setattr(cupy.cuda.nvrtc, "getSupportedArchs", lambda: older)
+
+    @spmd.kernel
+    def unfused(a, b):
+        return a * b - 1, a * np.float32(2.0**-140)
+
+    a, b = np.full(3, 1 + 2.0**-15, np.float32), np.full(3, 1 - 2.0**-15, np.float32)
+    for got, expected in zip(unfused(cupy.asarray(a), cupy.asarray(b)), unfused.scalar_function(a, b)):
+        assert_same_bits(got, expected)
+
+
+def test_a_mesh_in_another_thread(cupy):
+    x = spmd.arange(5.0)
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(lambda: float((x + spmd.ones(5)).sum())).result() == 15

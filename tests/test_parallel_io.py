@@ -143,6 +143,15 @@ def test_netcdf(netcdf, world, path, x, form, lengths, collective):
     check(netcdf.Dataset(path), [*FIELD, FIELD[0]] if collective and lengths[0] is None else FIELD)
 
 
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_collective_read_with_an_empty_block(netcdf, path, form):
+    with netcdf.Dataset(path, "w", parallel=True, format=form) as file:
+        variable = create(file, (2, 4))
+        variable.set_collective(True)
+        variable[:] = FIELD[:2]
+        assert spmd.distribute(variable).gather().tolist() == FIELD[:2].tolist()
+
+
 def test_compressed_and_packed_time_steps(netcdf, path, x):
     with netcdf.Dataset(path, "w", parallel=True) as file:
         variable = create(file, (None, 9, 4), "i2", zlib=True, chunksizes=(1, 5, 4), fill_value=-99)

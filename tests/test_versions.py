@@ -269,18 +269,3 @@ def test_a_state_that_would_not_load_is_not_saved(tmp_path):
     with pytest.raises(ValueError, match="nested more than 100 deep"):
         spmd.save_checkpoint(tmp_path / "s", {"x": [nested]})
     assert spmd.load_checkpoint(tmp_path / "s") == {"x": nested}
-
-
-@pytest.mark.filterwarnings("ignore:the matrix subclass")
-def test_read_only_subclasses_are_plain_arrays(tmp_path):
-    class Block(np.ndarray):
-        pass
-
-    block, masked, matrix = np.eye(2).view(Block), np.ma.array([1.0], mask=True), np.matrix([1.0])
-    for value in (block, masked, matrix):
-        value.flags.writeable = False
-    spmd.save_checkpoint(tmp_path / "s", {"x": block})
-    assert repr(spmd.load_checkpoint(tmp_path / "s")["x"]) == repr(np.eye(2))
-    for value in (masked, matrix, block.copy()):
-        with pytest.raises(TypeError, match="cannot hold"):
-            spmd.save_checkpoint(tmp_path / "s", {"x": value})
