@@ -9,6 +9,7 @@ import importlib
 import importlib.util
 import os
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Sequence
@@ -46,7 +47,8 @@ class _Exit:
 
     def __init__(self) -> None:
         self._code: object = None
-        self._main_frame = [frame for frame, _ in traceback.walk_stack(None)][-1]
+        main_threads_frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        self._main_frame = [frame for frame, _ in traceback.walk_stack(main_threads_frame)][-1]
         self._usual_flush = sys.stderr.flush
         sys.exit = self._exit
         with suppress(AttributeError):

@@ -82,7 +82,7 @@ class Group:
         self.rank, self.size = (transport.rank, transport.size) if transport else (0, 1)
         self.ranks = range(self.size)
         #: Equal for groups of the same ranks, although each is a channel of its own.
-        self.members = (transport and transport.members) or object()
+        self.members = (transport.members or object()) if transport else (0,)
         #: Numbers the pending results, so that ranks cannot merge different ones of equal shape.
         self.next_serial = count(1).__next__
         self._steps = _steps(self.rank, self.ranks)

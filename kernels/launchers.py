@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -91,7 +92,7 @@ def _hydras_job() -> str:
         while process > 1:
             words = os.fsdecode(Path(f"/proc/{process}/cmdline").read_bytes()).split("\0")
             if "--control-port" in words:
-                return words[words.index("--control-port") + 1]
+                return " ".join(value for name, value in pairwise(words) if name in ("--control-port", "--pgid"))
             process = int(Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[1])
     return ""
 

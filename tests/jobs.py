@@ -1,6 +1,7 @@
 """Starts real jobs."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -19,7 +20,8 @@ def finished(command, timeout=400, **environment):
             out, err = job.communicate(timeout=timeout)
         finally:
             job.terminate()
-    return subprocess.CompletedProcess(command, job.returncode, out, err)
+    # Some builds of Open MPI add colour codes.
+    return subprocess.CompletedProcess(command, job.returncode, re.sub(r"\x1b\[\d*m", "", out), err)
 
 
 def spmd_run(*arguments, **options):

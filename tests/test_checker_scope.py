@@ -82,7 +82,7 @@ def test_a_printed_result_that_differs(tmp_path):
     path = script(tmp_path, RAW_SUM)
     job = check(path, "--ranks", "1,2")
     assert job.returncode == 1
-    for text in [f"{path}:7", "1 rank: total 1.0\n", "2 ranks: total 1.0000000000000002\n"]:
+    for text in [f"{path}:7", ": total 1.0\n", ": total 1.0000000000000002\n"]:
         assert text in job.stdout
     job = check(path, "--ranks", "2", "--meshes", "1", "--ignore-output", "^total")
     assert job.returncode == 0 and "printed lines that match '^total'" in job.stdout

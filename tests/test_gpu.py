@@ -268,3 +268,17 @@ def test_a_mesh_in_another_thread(cupy):
     x = spmd.arange(5.0)
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(lambda: float((x + spmd.ones(5)).sum())).result() == 15
+
+
+@pytest.mark.parametrize(("start", "chosen"), [("pass", "3"), ("cupy.cuda.Device(0).use()", "0")])
+def test_cuda_tells_whether_the_user_has_chosen_a_gpu(tmp_path, start, chosen):
+    body = f"""
+        import cupy
+        from unittest.mock import patch
+        {start}
+        count = cupy.cuda.runtime.getDeviceCount
+        with patch("cupy.cuda.Device"), patch("cupy.cuda.runtime.getDeviceCount", lambda: 4 + 0 * count()):
+            print(spmd.gpus._Gpus()._usual)
+    """
+    job = spmd_run(script(tmp_path, body), FLUX_JOB_SIZE="1", FLUX_TASK_RANK="0", FLUX_TASK_LOCAL_ID="3")
+    assert job.stdout.strip() == chosen, job.stderr

@@ -1,7 +1,6 @@
 """Real jobs: the launcher, failures, the example, and the suite itself under MPI."""
 
 import os
-import re
 import sys
 import time
 
@@ -165,8 +164,7 @@ def test_the_demo_on_a_users_file(tmp_path):
     np.save(tmp_path / "plain.npy", field)
     np.save(tmp_path / "odd one.npy", np.asfortranarray(field.astype(">f8")))
     plain, odd = (spmd_run(example, tmp_path / "plain.npy"), spmd_run("-n", 2, example, tmp_path / "odd one.npy"))
-    plain, odd = (re.findall(r"fingerprint: \w+", job.stdout) for job in (plain, odd))
-    assert plain == odd != []
+    assert plain.stdout.splitlines()[-1] == odd.stdout.splitlines()[-1]
     assert "cannot use" in spmd_run(example, __file__).stderr
 
 

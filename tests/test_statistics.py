@@ -119,6 +119,8 @@ def variance(array, axis, ddof, skips_nan):
         row = (row[row == row] if skips_nan else row).astype(working)
         deviations = row - exact_sum(row, mean=True)
         squares = [*deviations.real**2, *deviations.imag**2]
+        if len(row) <= ddof and not skips_nan:
+            return exact_total(squares, real) / real.type(0)
         return exact_total(squares, real, len(row) - ddof)
 
     return over_axes(of_row, axis, real, array)

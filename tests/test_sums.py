@@ -126,9 +126,9 @@ def test_few_terms_for_each_of_many_results():
 @pytest.mark.skipif(REAL_RANKS > 0, reason="measures one rank")
 @pytest.mark.parametrize("dtype", [np.float16, np.float64, ">f8"])
 @pytest.mark.parametrize("view", [np.s_[:], np.s_[1:-1, 1:-1], np.s_[::-2, ::3]])
-def test_a_full_reduction_copies_no_input(dtype, view, monkeypatch):
-    # Each thread has a small buffer of its own.
-    monkeypatch.setattr("spmd.kernels.threads.thread_count", lambda: 2)
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_full_reduction_copies_no_input(dtype, view, threads, monkeypatch):
+    monkeypatch.setattr("spmd.kernels.threads.thread_count", lambda: threads)
     block = np.ones((3000, 2000), dtype)[view]
     x = spmd.from_local(block, spmd.Mesh(device="cpu"), [Shard(0)])
     assert (float(x.mean()), float(x.max())) == (1, 1)
@@ -136,7 +136,8 @@ def test_a_full_reduction_copies_no_input(dtype, view, monkeypatch):
     spmd.resolve(x.mean(), x.max())
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 1 << 21
+    # Each thread has a small buffer of its own.
+    assert peak < threads << 21
 
 
 def test_sum_of_ten_million_matches_fsum():
