@@ -75,6 +75,18 @@ class _Exit:
         return self._code if self._was_raised() else None
 
 
+def _leave_before_a_hard_exit(process: int) -> None:
+    """A launcher takes `os._exit(0)` for the job's good end, and stops the other ranks in silence."""
+    usual_exit = os._exit
+
+    def hard_exit(status: int) -> NoReturn:
+        if status == 0:
+            _leave(process, None)
+        usual_exit(status)
+
+    os._exit = hard_exit
+
+
 def _leave(process: int, ending: _Exit | None) -> None:
     """Starts MPI if need be, since launchers do not notice a rank that ends well before MPI has started."""
     if process != os.getpid() or not may_have_other_ranks():
@@ -121,6 +133,7 @@ def watch_for_the_end() -> None:
     ending = None
     if may_have_other_ranks():
         ending = _Exit()
+        _leave_before_a_hard_exit(os.getpid())
         _watch_for_finalize()
         if "mpi4py.MPI" not in sys.modules:
             sys.meta_path.insert(0, _AfterMpiStarts())

@@ -243,6 +243,9 @@ def _on_finalize(*arguments: object) -> None:
         leave()
 
 
+# MPI has read these. A child that imports mpi4py would try to join the job through them, and fail.
+for _name in ("PMI_FD", "PMI_PORT") if MPI.Is_initialized() else ():
+    os.environ.pop(_name, None)
 os.register_at_fork(after_in_child=_refuse_in_a_child)
 # MPI deletes this attribute first when a program calls `MPI.Finalize()` itself.
 MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=_on_finalize), None)

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ..files import CHECKPOINT_MAGIC
 from ..kernels.cache import digest
@@ -26,13 +26,32 @@ from ..kernels.cache import digest
 _own_work = threading.local()
 
 
-def _is_checkpoint(path: str) -> bool:
+_SMALL_FILE_BYTES = 1 << 20
+#: A checkpoint's head ends with the hash of its manifest, which has the hashes of its arrays.
+_HEAD_BYTES = 52
+
+#: Why a path is kept. A companion belongs to a checkpoint. Any other file or folder may turn out to.
+Role = Literal["checkpoint", "companion", "rewritten", "other"]
+
+
+def identity_of(path: str) -> str | None:
+    """None for what is not a checkpoint."""
     # Opening a pipe could block.
-    if not os.path.isfile(path):
-        return False
-    with suppress(OSError), open(path, "rb") as file:
-        return file.read(len(CHECKPOINT_MAGIC)) == CHECKPOINT_MAGIC
-    return False
+    if os.path.isfile(path):
+        with suppress(OSError), open(path, "rb") as file:
+            head = file.read(_HEAD_BYTES)
+            return head.hex() if head.startswith(CHECKPOINT_MAGIC) else None
+    return None
+
+
+def _is_checkpoint(path: str) -> bool:
+    return identity_of(path) is not None
+
+
+def _files_in(path: str) -> list[str]:
+    if os.path.islink(path) or not os.path.isdir(path):
+        return [path]
+    return [os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names]
 
 
 def _located(path: Any, folder_descriptor: int | None = None) -> str:
@@ -63,36 +82,42 @@ class Keeper:
 
     def __init__(self, folder: str) -> None:
         self._folder = Path(folder)
-        #: The checkpoints that have been read.
+        #: The checkpoints that have been loaded, and all files that have been read.
         self.loaded: set[str] = set()
+        self._read: set[str] = set()
 
-    def _entry(self, path: str) -> Path:
-        return self._folder / f"{digest(os.fsencode(path))}.json"
-
-    def keep(self, path: str) -> None:
-        entry = self._entry(path)
+    def keep(self, path: str, role: Role = "checkpoint") -> None:
+        entry = self._folder / f"{digest(os.fsencode(path))}.json"
         with open(self._folder / "lock", "ab") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if entry.exists() or (os.path.isdir(path) and not os.path.islink(path)):
-                return
-            if version := _version(path):
-                shutil.copy2(path, entry.with_suffix(".old"), follow_symlinks=False)
-            had_folder = os.path.isdir(os.path.dirname(path))
-            entry.with_suffix(".new").write_text(json.dumps([path, version, had_folder]))
-            entry.with_suffix(".new").replace(entry)
+            if not entry.exists():
+                if os.path.isdir(path) and not os.path.islink(path):
+                    return
+                if version := _version(path):
+                    shutil.copy2(path, entry.with_suffix(".old"), follow_symlinks=False)
+                entry.with_suffix(".new").write_text(json.dumps([path, version]))
+                entry.with_suffix(".new").replace(entry)
+            entry.with_suffix(f".{role}").touch()
 
-    def _keep_if_checkpoint(self, path: str) -> None:
+    def _before_a_change(self, path: str) -> None:
         if _is_checkpoint(path):
             self.keep(path)
+        elif not os.path.lexists(path) or (os.path.isfile(path) and os.path.getsize(path) <= _SMALL_FILE_BYTES):
+            # The script's own call then fails as it would have.
+            with suppress(PermissionError):
+                self.keep(path, "rewritten" if path in self._read else "other")
 
-    def _before_a_rename(self, source: str, target: str) -> None:
-        self._keep_if_checkpoint(target)
-        moved = [source]
-        if not os.path.islink(source):
-            moved += [os.path.join(folder, name) for folder, _, names in os.walk(source) for name in names]
-        for path in filter(_is_checkpoint, moved):
-            self.keep(path)
-            self.keep(target + path.removeprefix(source))
+    def _before_a_move(self, source: str, target: str | None) -> None:
+        """Of a file or a whole folder. Without a target it is removed."""
+        moved = _files_in(source)
+        if any(map(_is_checkpoint, moved)):
+            for path in moved:
+                role: Role = "checkpoint" if _is_checkpoint(path) else "companion"
+                self.keep(path, role)
+                if target:
+                    self.keep(target + path.removeprefix(source), role)
+        if target:
+            self._before_a_change(target)
 
     def _before_a_command(self, command: Any, folder: Any) -> None:
         """Another program may do anything with the checkpoints that it is told of."""
@@ -112,13 +137,17 @@ class Keeper:
     def before(self, event: str, arguments: tuple) -> None:
         match event, arguments:
             case "os.rename", (source, target, source_folder, target_folder):
-                self._before_a_rename(_located(source, source_folder), _located(target, target_folder))
-            case "os.remove", (path, folder):
-                self._keep_if_checkpoint(_located(path, folder))
+                self._before_a_move(_located(source, source_folder), _located(target, target_folder))
+            case "shutil.rmtree", (path, folder):
+                self._before_a_move(_located(path, folder), None)
+            case ("os.remove", (path, folder)) | ("os.mkdir", (path, _, folder)):
+                self._before_a_change(_located(path, folder))
             case "open", (path, _, flags) if not isinstance(path, int) and flags & (os.O_WRONLY | os.O_RDWR):
-                self._keep_if_checkpoint(os.path.realpath(os.fsdecode(path)))
+                self._before_a_change(os.path.realpath(os.fsdecode(path)))
+            case "open", (path, _, _) if not isinstance(path, int):
+                self._read.add(os.path.realpath(os.fsdecode(path)))
             case "os.truncate", (path, _) if not isinstance(path, int):
-                self._keep_if_checkpoint(os.path.realpath(os.fsdecode(path)))
+                self._before_a_change(os.path.realpath(os.fsdecode(path)))
             case "shutil.copyfile", (source, target) if _is_checkpoint(source):
                 self.keep(os.path.realpath(os.fsdecode(target)))
             case "os.link", (source, target, source_folder, folder) if _is_checkpoint(_located(source, source_folder)):
@@ -133,9 +162,8 @@ class Keeper:
                 self._before_a_command(command, None)
 
 
-_WATCHED = frozenset(
-    "os.rename os.remove open os.truncate shutil.copyfile os.link os.symlink subprocess.Popen os.system".split()  # noqa: SIM905
-)
+_WATCHED = frozenset(["open", "subprocess.Popen", "shutil.copyfile", "shutil.rmtree"])
+_WATCHED |= {f"os.{name}" for name in ("rename", "remove", "mkdir", "truncate", "link", "symlink", "system")}
 #: One for each rank of this process that is being traced.
 keepers: list[Keeper] = []
 
@@ -152,23 +180,60 @@ def watch_files() -> None:
     sys.addaudithook(_audit)
 
 
-def _put_back(entry: Path) -> None:
-    path, version, had_folder = json.loads(entry.read_text())
-    if _version(path) == version:
-        return
-    if version is None:
-        if os.path.islink(path) or _is_checkpoint(path):
-            os.unlink(path)
-        if not had_folder:
-            with suppress(OSError):
-                os.rmdir(os.path.dirname(path))
-        return
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    unfinished = os.path.join(os.path.dirname(path), f".{entry.stem}.restoring")
-    shutil.copy2(entry.with_suffix(".old"), unfinished, follow_symlinks=False)
-    with suppress(PermissionError):
-        os.chown(unfinished, *version[-2:], follow_symlinks=False)
-    os.replace(unfinished, path)
+class _Kept:
+    def __init__(self, entry: Path) -> None:
+        self._entry = entry
+        self.path, self._version = json.loads(entry.read_text())
+        self.is_new, self.has_changed = self._version is None, _version(self.path) != self._version
+
+    def is_a(self, role: Role) -> bool:
+        return self._entry.with_suffix(f".{role}").exists()
+
+    def names_any(self, names: set[str]) -> bool:
+        if not os.path.isfile(self.path) or os.path.getsize(self.path) > _SMALL_FILE_BYTES:
+            return False
+        words = re.findall(r"[\w.+-]+", os.fsdecode(Path(self.path).read_bytes()))
+        return not names.isdisjoint(words)
+
+    def put_back(self) -> None:
+        if os.path.isdir(self.path) and not os.path.islink(self.path):
+            with suppress(OSError):  # Another program has put files there.
+                os.rmdir(self.path)
+        elif self.is_new:
+            Path(self.path).unlink(missing_ok=True)
+        if self.is_new:
+            return
+        os.makedirs(os.path.dirname(self.path), exist_ok=True)
+        unfinished = os.path.join(os.path.dirname(self.path), f".{self._entry.stem}.restoring")
+        shutil.copy2(self._entry.with_suffix(".old"), unfinished, follow_symlinks=False)
+        with suppress(PermissionError):
+            os.chown(unfinished, *self._version[-2:], follow_symlinks=False)
+        os.replace(unfinished, self.path)
+
+
+def _to_put_back(folder: Path) -> list[_Kept]:
+    changed = [kept for kept in map(_Kept, folder.glob("*.json")) if kept.has_changed]
+    # A word of a command may name a new file that is no checkpoint.
+    checkpoints = [
+        kept
+        for kept in changed
+        if kept.is_a("checkpoint") and (not kept.is_new or os.path.islink(kept.path) or _is_checkpoint(kept.path))
+    ]
+    if not checkpoints:
+        return []
+    removed = {kept.path for kept in checkpoints if kept.is_new}
+    own_folders = {kept.path for kept in changed if kept.is_new} & {os.path.dirname(path) for path in removed}
+    names = {os.path.basename(path) for path in removed | own_folders}
+    above = {parent for kept in checkpoints for parent in Path(kept.path).parents}
+
+    def belongs(kept: _Kept) -> bool:
+        path = Path(kept.path)
+        if kept.is_a("companion") or any(path.is_relative_to(each) for each in own_folders):
+            return True
+        return path.parent in above and (kept.is_a("rewritten") or kept.names_any(names))
+
+    # A folder comes after its files.
+    return sorted({*checkpoints, *filter(belongs, changed)}, key=lambda kept: kept.path, reverse=True)
 
 
 @contextmanager
@@ -179,8 +244,8 @@ def checkpoints_restored() -> Iterator[str]:
         yield folder
     finally:
         try:
-            for entry in sorted(Path(folder).glob("*.json")):
-                _put_back(entry)
+            for kept in _to_put_back(Path(folder)):
+                kept.put_back()
         except (OSError, KeyboardInterrupt) as error:
             raise OSError(
                 f"the script's checkpoints could not all be put back ({error!r}). The copies are the .old files "

@@ -15,7 +15,7 @@ from pathlib import Path
 from ..collectives.errors import users_line
 from .output import Output, Printed
 
-_CLOCKS = re.compile(r"\btime\(|time\.|perf_counter|monotonic|process_time|Wtime|elapsed|timer", re.IGNORECASE)
+_CLOCKS = re.compile(r"\btime(?:_ns)?\(|perf_counter|monotonic|process_time|Wtime|elapsed|timer", re.IGNORECASE)
 
 
 def capture_output(folder: str, rank: int, checkpoint_calls: Collection[str]) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from .backups import checkpoints_restored
 from .capture import read_output
-from .output import Comparison, Output, Printed
+from .output import Comparison, Output, Printed, lines_with_computed_times
 from .report import DIVERGED, FAILED, SAME, Report, Run, Setup
 from .tracer import Orders
 from .traces import Event, Parting, Trace, differences, first_parting, read_dump, read_trace
@@ -103,6 +103,10 @@ class Checker:
                 orders = Orders(folder, backups, self._records_only, dump if is_last else None, not is_last)
                 if failure := self._launch(setup, orders):
                     break
+                if not is_last:
+                    saved = read_trace(Path(folder), setup.ranks).saved - {None}
+                elif index and not saved & read_trace(Path(folder), setup.ranks).loaded:
+                    failure = "the script did not load the checkpoint that it had saved"
             return read(Path(folder), failure)
 
     def _run(self, label: str, *setups: Setup) -> Run:
@@ -149,8 +153,6 @@ class Checker:
                 setups[-1]._replace(mesh=(setups[-1].ranks + 1,)),
             )
             runs.append(self._run(f"stopped on {setups[-1]}, resumed on {other}", setups[-1], other))
-            if not runs[-1].failure and not any(event.name == "load_checkpoint" for event in runs[-1].trace.events):
-                runs[-1].failure = "the script did not load its checkpoint"
             pairs.append((unbroken, runs[-1]))
         return self._report(runs, pairs)
 
@@ -171,14 +173,14 @@ class Checker:
             position=next((at for at, each in enumerate(events) if each is parting.ours), len(events))
         )
 
-    def _compared_output(self, one: Run, other: Run) -> Comparison | None:
+    def _compared_output(self, one: Run, other: Run, computed: set[str]) -> Comparison | None:
         if not (one.trace.output and other.trace.output) or one.failure or other.failure:
             return None
         ours, theirs = one.trace.output.without(self._ignored), other.trace.output.without(self._ignored)
         if len(other.setups) > 1:
             tails = _common_tails(_printed_after(ours, "save_checkpoint"), _printed_after(theirs, "load_checkpoint"))
             ours, theirs = Output(ours.mesh, [tails[0]]), Output(theirs.mesh, [tails[1]])
-        return Comparison(ours, theirs)
+        return Comparison(ours, theirs, computed)
 
     def _report(self, runs: list[Run], pairs: list[tuple[Run, Run]]) -> Report:
         partings = [(parting, one, other) for one, other in pairs if (parting := self._parting(one, other))]
@@ -190,10 +192,13 @@ class Checker:
             )
             partings += [(split, run, run)] if (split := next(splits, None)) else []
             run.verdict = "failed" if run.failure else "reference" if run is runs[0] else "same"
-        misprints, excused = [], dict[str, None]()
+        misprints, excused, computed = [], dict[str, None](), set[str]()
+        for one, other in pairs:
+            if one.setups == other.setups and one.trace.output and other.trace.output:
+                computed = lines_with_computed_times(one.trace.output, other.trace.output)
         for one, other in pairs:
             other.verdict = f"same as {one.label}" if one is not runs[0] and not other.failure else other.verdict
-            if (comparison := self._compared_output(one, other)) and comparison.difference:
+            if (comparison := self._compared_output(one, other, computed)) and comparison.difference:
                 other.verdict = "prints a differing line"
                 misprints.append(_described_lines(comparison.difference, one, other))
             excused |= comparison.excused if comparison else {}

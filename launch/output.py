@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import zip_longest
@@ -42,7 +42,8 @@ class Output:
 
 _DECIMAL = r"(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?"
 _UNIT = r"(?:[mµμun]?s|m?secs?|(?:milli|micro)?seconds?|min|minutes?|h|hours?|[kmgt]flop/?s)"
-_RATE = r"(?:[kmgt]i?)?(?:it|iter\w*|steps?|samples?|b)/s(?:ec)?"
+# Of things done, not of metres, radians or moles.
+_RATE = r"(?:[kmgt]\ ?)?(?:it|i?b|(?!rad|mol|met|kilo|deg)[a-z]{3,})\ ?(?:/|per\ )s(?:ec|econd)?"
 _TOKEN = re.compile(
     rf"""(?P<time>(?:\w{{3}}\ \w{{3}}\ +\d+\ )?(?<!\d)\d+:\d\d:\d\d(?:[.,]\d+)?(?:\ \d{{4}}\b)?
                  |\b{_DECIMAL}\ ?(?:{_RATE}|{_UNIT})\b)
@@ -51,7 +52,9 @@ _TOKEN = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _TIME_LABEL = re.compile(
-    r"(?<![a-z])(?:(?:wall|run|cpu)?time|elapsed|took|duration|wall|seconds)(?:\W*\w{1,3}[\])])?[\s:=]*$", re.IGNORECASE
+    r"(?<![a-z])(?:(?:wall|run|cpu)?time|elapsed|took|duration|wall|seconds)(?:\W*\w{1,3}[\])]|_[a-z]*s(?:ec)?)?"
+    r"""[\s:="']*$""",
+    re.IGNORECASE,
 )
 _LAYOUT_WORDS = re.compile(
     r"(?:(?:Shard|Replicate|Partial)\([^()]*\),? ?)+|\b(?:cpu|cuda)\b|\b(?:rank|process|worker|task)(?:e?s)?\b"
@@ -86,6 +89,23 @@ def _differ_by_rounding(one: str, other: str) -> bool:
     return first != second and first < 1e9 and math.isclose(first, second, rel_tol=1e-6)
 
 
+def lines_with_computed_times(one: Output, again: Output) -> set[str]:
+    """A stopwatch does not give the same seven digits in two runs."""
+
+    def times(output: Output) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = defaultdict(list)
+        for printed in output.lines:
+            tokens = _parsed(printed.text, printed.reads_a_clock)[1]
+            found[printed.line] += [text for kind, text in tokens if kind == "time"]
+        return found
+
+    def digits(texts: list[str]) -> int:
+        return max((len(re.sub(r"\D", "", text).strip("0")) for text in texts if ":" not in text), default=0)
+
+    repeated = times(again)
+    return {line for line, texts in times(one).items() if line and texts == repeated[line] and digits(texts) >= 7}
+
+
 def _names(output: Output, rank: int, kind: str) -> list[tuple[int, ...]]:
     """The numbers by which a rank may speak of its place in the job."""
     mesh, coords = output.mesh, unravel(rank, output.mesh)
@@ -97,7 +117,9 @@ def _names(output: Output, rank: int, kind: str) -> list[tuple[int, ...]]:
 class Comparison:
     """`difference` has a line of each run, or None where one run has no such line."""
 
-    def __init__(self, ours: Output, theirs: Output) -> None:
+    def __init__(self, ours: Output, theirs: Output, computed: Collection[str] = ()) -> None:
+        #: The source lines whose times are computed, not measured.
+        self._computed = computed
         #: The lines that agree only in part.
         self.excused: dict[str, None] = {}
         self.difference = self._first_difference(ours, theirs)
@@ -112,7 +134,7 @@ class Comparison:
             if first.text == second.text:
                 continue
             if first.kind == second.kind == "time":
-                if _differ_by_rounding(first.text, second.text):
+                if one.line in self._computed or _differ_by_rounding(first.text, second.text):
                     return False
                 continue
             if not all(re.fullmatch(r"[\d(), x]+", token.text) for token in (first, second)):

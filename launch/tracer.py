@@ -29,7 +29,7 @@ from ..pending import SETTLED_HOOKS
 from ..read_only import ReadOnlyBlock
 from ..rules import Layout, Shard
 from ..streams import Stream
-from .backups import Keeper, keepers, unwatched, watch_files
+from .backups import Keeper, identity_of, keepers, unwatched, watch_files
 from .capture import capture_output
 from .strands import Strand, current_strand, follow, follow_new_threads, following
 
@@ -98,6 +98,7 @@ class Tracer:
         # Unbuffered, since another rank's failure ends this one without warning.
         self._file = open(Path(orders.folder, f"{self._rank}.trace"), "wb", buffering=0)  # noqa: SIM115
         self._process, self.keeper = os.getpid(), Keeper(orders.backups)
+        self._saved: set[str] = set()
         self._skipped: set[tuple[str, bool]] = set()
         #: The names of those that have been made.
         self.checkpoint_calls: dict[str, None] = {}
@@ -199,13 +200,30 @@ class Tracer:
 
     def _with_checkpoint(self, name: str, path: Any, proceed: Callable[[], Any]) -> Any:
         """Any rank may save, and the checker puts back what was there, so that every run starts alike."""
+        if not isinstance(path, str | bytes | os.PathLike):
+            return proceed()
+        target = os.path.realpath(os.fsdecode(path))
         with unwatched():
-            if isinstance(path, str | bytes | os.PathLike):
-                target = os.path.realpath(os.fsdecode(path))
-                (self.keeper.keep if name == "save_checkpoint" else self.keeper.loaded.add)(target)
-            result = proceed()
+            if name == "load_checkpoint":
+                self.keeper.loaded.add(target)
+                self.write(loaded=identity_of(target))
+                result = proceed()
+            else:
+                if self._orders.stops_at_checkpoint and target in self._saved:
+                    raise SystemExit
+                self.keeper.keep(target)
+                result = proceed()
+                self._saved.add(target)
+                self.write(saved=identity_of(target))
         self.checkpoint_calls[name] = None
         return result
+
+    def _stops_before(self, arguments: tuple) -> bool:
+        """Not right after the save, since the script may go on to rename its checkpoint."""
+        if not (self._orders.stops_at_checkpoint and self._saved):
+            return False
+        groups = (getattr(getattr(each, "_mesh", each), "_group", None) for each in arguments)
+        return any(isinstance(group, Group) and group.size == self._size for group in groups)
 
     def _skip(self, name: str, is_split: bool) -> None:
         if (name, is_split) not in self._skipped:
@@ -214,9 +232,9 @@ class Tracer:
 
     def around(self, strand: Strand, described: Operation, arguments: tuple, options: dict, proceed: Callable) -> Any:
         name = f"numpy.{arguments[0].__name__}" if described.name == "ufunc" else described.name
-        if self._is_done:
-            raise SystemExit
         is_checkpoint = name.endswith("_checkpoint")
+        if self._is_done or (not is_checkpoint and self._stops_before(arguments)):
+            raise SystemExit
         if is_checkpoint:
             proceed = partial(self._with_checkpoint, name, arguments[0] if arguments else options.get("path"), proceed)
         if simulated_world.get() not in (None, self._group):
@@ -253,8 +271,6 @@ class Tracer:
         if not self._orders.records_only:
             values |= {role: self._described(key, role, each) for role, each in outputs}
         self._write_event(strand, strand.take_key(), name, values, on_own_communicator=group is not self._group)
-        if name == "save_checkpoint" and self._orders.stops_at_checkpoint:
-            raise SystemExit
         return result
 
     def _group_of(self, name: str, values: list[Any]) -> Group | None:

@@ -47,6 +47,9 @@ class Trace:
     finished: list[int] = field(default_factory=list)
     output: Output | None = None
     records_only: bool = False
+    #: What identifies the contents of each checkpoint that was saved, and of each that was loaded.
+    saved: set[str | None] = field(default_factory=set)
+    loaded: set[str | None] = field(default_factory=set)
     #: Whether it would show the events of other threads than the main one.
     has_threads: bool = True
     #: The operations that were left out, and whether any of them ran on a part of the job.
@@ -102,6 +105,10 @@ def read_trace(folder: Path, ranks: int) -> Trace:
         for line in lines_of(folder, rank):
             if "finished" in line:
                 trace.finished.append(line["finished"])
+            elif "saved" in line:
+                trace.saved.add(line["saved"])
+            elif "loaded" in line:
+                trace.loaded.add(line["loaded"])
             elif "skipped" in line:
                 trace.skipped[line["skipped"]] = None
                 trace.has_split_work |= line["is_split"]

@@ -57,6 +57,17 @@ def _forward(ufunc: np.ufunc) -> Callable[[ShardedArray, Any], Any]:
     return lambda self, other: NotImplemented if _opts_out(other) else IMPLEMENTATIONS[np.ufunc](ufunc, self, other)
 
 
+def _equality(ufunc: np.ufunc) -> Callable[[ShardedArray, Any], Any]:
+    forward = _forward(ufunc)
+
+    def method(self: ShardedArray, other: Any) -> Any:
+        if other is None or isinstance(other, str):
+            return np.full_like(self, ufunc is np.not_equal, bool)
+        return forward(self, other)
+
+    return method
+
+
 def _reflected(ufunc: np.ufunc) -> Callable[[ShardedArray, Any], Any]:
     return lambda self, other: NotImplemented if _opts_out(other) else IMPLEMENTATIONS[np.ufunc](ufunc, other, self)
 
@@ -283,9 +294,6 @@ class ShardedArray:
             shortcut, is_inexact = _POWERS.get((type(exponent), exponent)), self.dtype.kind in "fc"
             if shortcut is np.square or (shortcut and is_inexact):
                 return IMPLEMENTATIONS[np.ufunc](shortcut, self, out=out)
-            # NumPy would raise only on the ranks that hold elements.
-            if exponent < 0 and type(exponent) is int and self.dtype.kind in "bi" and self.size:
-                raise ValueError("Integers to negative integer powers are not allowed.")
         return IMPLEMENTATIONS[np.ufunc](np.power, self, exponent, out=out)
 
     def __pow__(self, exponent: Any) -> ShardedArray:
@@ -305,7 +313,7 @@ class ShardedArray:
     __rshift__, __rrshift__, __irshift__ = _arithmetic(np.right_shift)
     __matmul__, __rmatmul__, __imatmul__ = _arithmetic(np.matmul)
     __divmod__, __rdivmod__ = _forward(np.divmod), _reflected(np.divmod)
-    __eq__, __ne__ = _forward(np.equal), _forward(np.not_equal)
+    __eq__, __ne__ = _equality(np.equal), _equality(np.not_equal)
     __lt__, __le__ = _forward(np.less), _forward(np.less_equal)
     __gt__, __ge__ = _forward(np.greater), _forward(np.greater_equal)
     __neg__, __pos__ = _unary(np.negative), _unary(np.positive)

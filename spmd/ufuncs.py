@@ -151,6 +151,22 @@ def _by_recipe(ufunc: np.ufunc, inputs: tuple, out: Any) -> ShardedArray | None:
     return target
 
 
+def _checked_exponent(base: Any, exponent: Any, where: Any, dtype: Any) -> Any:
+    """NumPy refuses a negative power of integers, but only on the ranks that hold one, and a GPU not at all."""
+    if type(exponent) is float or (type(exponent) is int and exponent >= 0):
+        return exponent
+    base, checked = as_operand(base), as_operand(exponent)
+    if dtype is None:
+        dtype = np.result_type(*(getattr(each, "dtype", each) for each in (base, checked)))
+    if np.dtype(dtype).kind != "i" or not getattr(base, "size", 1):
+        return exponent
+    is_negative = checked < 0
+    if np.any(is_negative if where is True else is_negative & as_mask(where)):
+        raise ValueError("Integers to negative integer powers are not allowed.")
+    # Elements that `where` leaves out are computed too.
+    return exponent if where is True else checked * np.logical_not(is_negative)
+
+
 @operation(np.ufunc, guarantee="layout", rule=catalog.elementwise(2))
 def ufunc_(
     ufunc: np.ufunc,
@@ -165,6 +181,8 @@ def ufunc_(
         if ufunc not in IMPLEMENTATIONS:
             raise unsupported(f"numpy.{ufunc.__name__}")
         return IMPLEMENTATIONS[ufunc](*inputs, out=out[0] if out else None, dtype=dtype, **others)
+    if ufunc is np.power:
+        inputs = inputs[0], _checked_exponent(inputs[0], inputs[1], where, dtype)
     if where is True and dtype is None and casting == "same_kind" and not others:
         result = _by_recipe(ufunc, inputs, out)
         if result is not None:

@@ -10,7 +10,7 @@ def pytest_addoption(parser):
     parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="where the arrays live")
     parser.addoption("--compile-for-gpu", action="store_true", help="also compile every GPU kernel")
     parser.addoption("--examples", type=int, default=60, help="cases for each property-based test")
-    parser.addoption("--kernels", type=int, default=12, help="random kernel bodies to compile")
+    parser.addoption("--kernels", type=int, default=10, help="random kernel bodies of each kind")
     parser.addoption("--programs", type=int, help="run this many random programs, with all dtypes")
     parser.addoption("--program-seed", type=int, default=0, help="the seed of the first random program or kernel")
 

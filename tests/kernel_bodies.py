@@ -76,7 +76,7 @@ class Bodies:
         )
 
     def defined(self, helper, statements, result):
-        lines = ["def helper(x, y, n, t):", f"    return {helper}", "def kernel(x, y, n, t):", "    v, w = x * 1, 0.1"]
+        lines = ["def helper(x, y, n, t):", *helper, "def kernel(x, y, n, t):", "    v, w = x * 1, 0.1"]
         source = "\n".join(["import math", "import numpy as np", *lines, *statements, f"    return v, w, {result}", ""])
         filename, scope = f"<kernel body {hash(source)}>", dict(self.outer)
         linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
@@ -104,7 +104,7 @@ def assert_numpys_results(got, expected):
 def random_kernel(seed):
     """A function, its arguments, NumPy's results and a description."""
     bodies, statements = Bodies(seed), []
-    helper = f"{bodies.expression(['x', 'y'], 2, calls=False)} * 1"
+    helper = [f"    return {bodies.expression(['x', 'y'], 2, calls=False)} * 1"]
     while len(statements) < 4:
         if bodies.by_numpy(helper, longer := [*statements, bodies.statement()], "x"):
             statements = longer
@@ -113,3 +113,43 @@ def random_kernel(seed):
     function, source = bodies.defined(helper, statements, result)
     shown = [getattr(each, "dtype", each) for each in bodies.arguments]
     return function, bodies.arguments, expected, f"seed {seed}: {shown} {bodies.outer}\n{source}"
+
+
+def random_branching_kernel(seed):
+    """As `random_kernel`, in doubles, with paths that depend on the elements. Python runs it for each in turn."""
+    bodies = Bodies(seed)
+    pick, (x, y) = bodies.random.choice, values(seed, (2, 24), float)
+
+    def number(names):
+        return pick([pick(names), pick(names), "0.5", "(n + 0.25)", "t", "2.0**E"])
+
+    def block(depth, names, in_loop, calls):
+        lines = []
+        for _ in range(pick([1, 2, 3])):
+            value = f"{number(names)} {pick('+-*')} {number(names)}"
+            test = pick([f"{number(names)} > {number(names)}", "n > 1", "x > 0 and not y < t", "FLAG or -1 < v < 1"])
+            form, turn = pick(range(8 if depth else 3)), f"i{depth}"
+            if form < 2:
+                lines.append(f"{pick('vw')} {pick(['=', '+=', '-='])} {value}")
+            elif form == 2:
+                lines.append(f"v, w = helper(w, {value}, n, t)" if calls else "v, w = w, v")
+            elif form < 5:
+                lines += [f"if {test}:", *block(depth - 1, names, in_loop, calls)]
+                lines += pick([[], ["else:", *block(depth - 1, names, in_loop, calls)]])
+            elif form == 5:
+                leaving = f"return v, {value}" + (", x" if calls else "")
+                lines += [f"if {test}:", f"    {pick([leaving, 'break', 'continue']) if in_loop else leaving}"]
+            else:
+                counting = [f"for {turn} in range({pick(['3', 'n % 4', 'int(abs(x) * 2) % 3'])}):"]
+                waiting = [f"{turn} = 0", f"while {turn} < 3 and ({pick([test, 'True'])}):", f"    {turn} += 1"]
+                lines += [
+                    *pick([counting, waiting]),
+                    *block(depth - 1, [*names, f"({turn} * {turn} / 4)"], True, calls),
+                ]
+        return [f"    {line}" for line in lines]
+
+    helper = ["    v, w = y, 1.5", *block(2, [*"xyvw"], False, False), "    return w, v"]
+    function, source = bodies.defined(helper, block(3, [*"xyvw"], False, True), "y")
+    n, t = bodies.arguments[2:]
+    expected = np.array([function(*pair, n, t) for pair in zip(x, y)]).T
+    return function, [x, y, n, t], expected, f"seed {seed}: {n}, {t} {bodies.outer}\n{source}"

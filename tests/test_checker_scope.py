@@ -104,6 +104,56 @@ def test_times_ranks_and_meshes_may_be_printed(tmp_path):
     assert re.search(r"stayed pending.*job\.py:7.*times, ranks and meshes", " ".join(report["not_compared"]))
 
 
+def test_a_computed_time_is_compared(tmp_path):
+    body = "spmd.print(f'stopping time: {len(spmd.ones(8).local) / 7:.8f} s')"
+    assert report_of(script(tmp_path, body), "--ranks", "1,2")["divergence"]["operation"] == "print"
+
+
+@pytest.mark.parametrize(("resumed", "status"), [("state['rng']", 0), ("spmd.random.Generator(0)", 1)])
+def test_a_restart_from_a_renamed_checkpoint(tmp_path, resumed, status):
+    body = f"""
+        import os
+        os.chdir(sys.argv[1])
+        state = spmd.load_checkpoint("last.ckpt")
+        x, rng = state["x"], {resumed}
+        for step in range(state["step"], 3):
+            x = x + rng.random(like=x)
+            spmd.save_checkpoint("new.ckpt", {{"x": x, "rng": rng, "step": step + 1}})
+            if x.mesh.rank == 0 and sys.argv[2:] != ["forgets"]:
+                os.replace("new.ckpt", "last.ckpt")
+    """
+    spmd.save_checkpoint(tmp_path / "last.ckpt", {"x": spmd.zeros(4), "rng": spmd.random.Generator(0), "step": 0})
+    arguments = script(tmp_path, body), "--ranks", "1", "--restart", tmp_path
+    assert report_of(*arguments)["status"] == status
+    if status:
+        assert "did not load the checkpoint that it had saved" in report_of(*arguments, "forgets")["problem"]
+
+
+def test_what_belongs_to_a_checkpoint_is_put_back(tmp_path):
+    body = """
+        import os, shutil
+        from pathlib import Path
+        os.chdir(sys.argv[1])
+        step = int(Path("step").read_text()) + 1
+        os.mkdir(f"step_{step}")
+        spmd.save_checkpoint(f"step_{step}/state", {"x": spmd.ones(3)})
+        Path(f"step_{step}/meta.json").write_text("{}")
+        shutil.rmtree(f"step_{step - 1}")
+        Path("step").write_text(str(step))
+        Path("latest.txt").write_text(f"step_{step}")
+        Path("result.txt").write_text("42")
+    """
+    data = tmp_path / "data"
+    (data / "step_1").mkdir(parents=True)
+    spmd.save_checkpoint(data / "step_1" / "state", {})
+    (data / "step_1" / "meta.json").write_text("[]")
+    (data / "step").write_text("1")
+    before = contents(data)
+    assert check(script(tmp_path, body), data, "--ranks", "1").returncode == 0
+    (data / "result.txt").unlink()
+    assert (contents(data), sorted(os.listdir(data))) == (before, ["step", "step_1"])
+
+
 def printed(mesh, *ranks):
     return Output(mesh, [[Printed(text, rank) for text in own] for rank, own in enumerate(ranks) if own])
 
@@ -119,6 +169,7 @@ def printed(mesh, *ranks):
         (["rank 1/1: 0.5"], [[f"rank {rank}/3: 0.5"] for rank in (1, 2, 3)], True),
         (["loss 0.25 (950 ms, 3.1 it/s)"], [["loss 0.25 (1.2 s, 2.0 it/s)"]], True),
         (["elapsed (s):   0.25"], [["elapsed (s):  10.50"]], True),
+        (['{"elapsed_s": 0.25} 3.1 cells/s'], [['{"elapsed_s": 0.5} 2.0 cells/s']], True),
         (["a", "b"], [["b", "a"]], False),
         (["a", "a"], [["a"]] * 3, False),
         (["a"], [["a"], ["a"], ["a", "b"]], False),

@@ -103,7 +103,7 @@ def elementwise_kernels():
 
 def user_kernels():
     import test_user_functions as users
-    from kernel_bodies import random_kernel
+    from kernel_bodies import random_branching_kernel, random_kernel
 
     calls = [
         (users.arithmetic, [np.ones(1, F4), np.ones(1, F4)]),
@@ -111,7 +111,7 @@ def user_kernels():
         (users.control_flow, [np.ones(1, I8), np.ones(1, F8)]),
         (users.transcendental.scalar_function, [np.ones(1, F4)]),
         (users.noisy.scalar_function, [np.ones(1, F8), Key(0, 0, 0, 0, 0)]),
-        *(random_kernel(seed)[:2] for seed in range(4)),
+        *(generate(seed)[:2] for generate in (random_kernel, random_branching_kernel) for seed in range(2)),
     ]
     for function, arguments in calls:
         translated, dtypes, _, types = Translator(function).translation_for(arguments)

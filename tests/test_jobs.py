@@ -173,6 +173,7 @@ def test_the_demo_on_a_users_file(tmp_path):
     [
         ("os.kill(os.getpid(), 9)", "comm.allsum(1)", "ignal 9"),
         ("sys.exit(3)", "comm.allsum(1)", "rank 1 has ended"),
+        ("os._exit(0)", "comm.allsum(1)", "rank 1 has ended"),
         ("sys.exit(3)", "MPI.COMM_WORLD.Barrier()", "it called sys.exit(3)"),
     ],
 )

@@ -7,7 +7,7 @@ import re
 
 import numpy as np
 import pytest
-from kernel_bodies import assert_numpys_results, random_kernel
+from kernel_bodies import assert_numpys_results, random_branching_kernel, random_kernel
 from layouts import on_device
 from oracles import assert_same_bits
 
@@ -24,12 +24,12 @@ def run(function, *arguments):
     return [each.get() if hasattr(each, "get") else each for each in (results if type(results) is tuple else [results])]
 
 
-@pytest.mark.parametrize("share", range(2))
-def test_random_bodies(share, request):
+@pytest.mark.parametrize("generate", [random_kernel, random_branching_kernel])
+def test_random_bodies(generate, request):
     first, count = request.config.getoption("--program-seed"), request.config.getoption("--kernels")
-    seeds, refused = range(first + share, first + count, 2), []
+    seeds, refused = range(first, first + count), []
     for seed in seeds:
-        function, arguments, expected, description = random_kernel(seed)
+        function, arguments, expected, description = generate(seed)
         try:
             assert_numpys_results(run(function, *arguments), expected)
         except spmd.KernelError as error:
@@ -106,6 +106,31 @@ def test_pythons_results_on_scalars():
     assert_same_bits(
         run(on_one_element, DOUBLES, n)[0], np.array(list(map(on_one_element, DOUBLES.tolist(), n.tolist())))
     )
+
+
+def taylor(x):
+    total = term = 1.0
+    factorial, turn = 1, 0
+    while abs(term) > 1e-17 and turn < 200:
+        turn += 1
+        factorial *= turn
+        term = x**turn / factorial
+        total += term
+    digits = 0
+    while 10**digits < abs(x) * 1e20 and 1 << digits < 10**18:
+        digits += 1
+    return total, digits, 10 ** int(x), (not x > 0) + bool(x) + math.isfinite(x)
+
+
+def as_floats(x):
+    total, digits, power, count = taylor(x)
+    return total, digits, power * 1.0, count
+
+
+def test_integers_that_an_element_lets_grow():
+    x = np.array([1.5, 2.75, 20.0, -1.0])
+    for got, expected in zip(run(as_floats, x), zip(*map(as_floats, x)), strict=True):
+        np.testing.assert_allclose(got, expected, rtol=1e-14)
 
 
 def adds(x, n):

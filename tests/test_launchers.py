@@ -158,8 +158,9 @@ def test_jobs_that_share_a_name_server(tmp_path, hydra):
 
 
 def test_process_pools_beside_a_mesh(tmp_path):
-    body = """
+    body = f"""
         import multiprocessing
+        {"" if find_launcher()[1] else "from mpi4py import MPI"}
         mesh = spmd.Mesh(device="cpu")
 
         def alone(length):

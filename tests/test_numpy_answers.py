@@ -238,3 +238,22 @@ def test_subclasses_with_their_own_arithmetic_are_refused(kind):
         assert_same_bits(x.gather(), np.eye(2))
 
     on_mesh(RANKS, on_rank)
+
+
+@pytest.mark.real_ranks
+def test_a_negative_integer_power_raises_on_all_ranks_before_any_write():
+    def on_rank(mesh):
+        x, exponents = spmd.full(6, 2, mesh=mesh), spmd.arange(-1, 5, mesh=mesh)
+        for exponent in (exponents, -1, np.int8(-1)):
+            with pytest.raises(ValueError, match="negative integer powers"):
+                np.power(x, exponent, out=x)
+        assert np.power(x, exponents, out=x, where=exponents >= 0).gather().tolist() == [2, 1, 2, 4, 8, 16]
+
+    on_mesh(RANK_COUNTS[-1], on_rank)
+
+
+def test_no_element_equals_none():
+    x = spmd.ones((2, 3))
+    for other in (None, "text"):
+        assert_same_bits((x == other).gather(), np.ones((2, 3)) == other)
+        assert_same_bits((other != x).gather(), other != np.ones((2, 3)))

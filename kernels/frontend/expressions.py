@@ -124,6 +124,8 @@ class Expressions:
                     return items[number]
             case ast.Call(callee, arguments, []):
                 return self._call(self.outer(callee), callee, arguments)
+            case ast.Call():
+                raise Unsupported("a call in a kernel takes its arguments by position")
         raise Unsupported(f"`{ast.unparse(node)}` is not arithmetic on scalars")
 
     def _operation(self, op: ast.AST) -> Callable[..., Value]:
@@ -154,9 +156,8 @@ class Expressions:
 
     def _not(self, value: Value) -> Value:
         self._on_one_element(value)
-        if value.type.is_uniform:
-            value = self._scalars.as_type(value, BOOL, is_python=True)
-        return self._scalars.operate(np.equal, operator.eq, self._scalars.truth(value), self._scalars.constant(False))
+        truth = self._scalars.as_type(value, BOOL, is_python=True)
+        return self._scalars.operate(np.equal, operator.eq, truth, self._scalars.constant(False))
 
     def test(self, item: Item) -> Value:
         """Whether a number counts as true."""
@@ -255,9 +256,7 @@ class Expressions:
         if callee not in _PYTHON_TYPES:
             return self._scalars.as_type(value, checked(np.dtype(callee)))
         self._on_one_element(value)
-        # On elements, `bool` gives what a comparison gives.
-        is_python = callee is not bool or value.type.is_python or value.type.is_uniform
-        return self._scalars.as_type(value, _PYTHON_TYPES[callee], is_python)
+        return self._scalars.as_type(value, _PYTHON_TYPES[callee], is_python=True)
 
     def _rounded(self, callee: Callable[..., Any], value: Value) -> Value:
         self._on_one_element(value)
@@ -279,7 +278,8 @@ class Expressions:
             elif not has_floats and callee in (math.pow, math.fmod, math.isnan, math.isinf, math.isfinite):
                 value = self._scalars.as_type(value, FLOAT64)
             floats.append(value)
-        return self._scalars.operate(_MATH[callee], callee, *floats)
+        result = self._scalars.operate(_MATH[callee], callee, *floats)
+        return self._scalars.as_type(result, BOOL, is_python=True) if result.type.dtype == BOOL else result
 
     def in_place(self, op: ast.operator, target: ast.expr, right: ast.expr) -> Item:
         """`+=` and the like. An array keeps its dtype where NumPy allows the cast."""

@@ -73,6 +73,21 @@ def _magnitude(a: Number) -> Number:
     return np.uint64(0) - np.uint64(a) if a < 0 else np.uint64(a)
 
 
+def _as_double(integer: int, unwrapped: float) -> float:
+    """The integer is exact, unless it has outgrown 64 bits or stands for a negative power."""
+    is_exact = (fabs(unwrapped) < 9.2233720368e18) & (unwrapped == floor(unwrapped))
+    return np.float64(integer) if is_exact else unwrapped
+
+
+def _whole_unless_negative(power: float, exponent: float) -> float:
+    return power if exponent < 0.0 else rint(power)
+
+
+def _may_have_wrapped(value: Value) -> bool:
+    """The rehearsal has checked those that are the same for all elements."""
+    return bool(value.unwrapped) and not value.type.is_uniform and not value.type.literal
+
+
 _FOR_FLOATS: dict[str, Any] = {
     "sqrt": sqrt, "absolute": fabs, "fabs": fabs, "floor": floor, "rint": rint, "ceil": _ceil, "trunc": _trunc,
     "fmod": fmod, "copysign": copysign,
@@ -142,6 +157,8 @@ class Scalars:
                     return self._embedded(dtype.type(float(number) if dtype.kind == "f" else number))
             except OverflowError as error:
                 raise Unsupported(str(error)) from None
+        if _may_have_wrapped(value) and dtype.kind in "fb":
+            return self._converted(self.call(_as_double, value.code, value.unwrapped), FLOAT64, dtype)
         if source.is_python_int and dtype.kind == "f":
             # NumPy rounds to a double first.
             return self._converted(self._converted(value.code, source.dtype, FLOAT64), FLOAT64, dtype)
@@ -161,9 +178,6 @@ class Scalars:
         if convert is int and value.type.dtype.kind == "f":
             self.require(lambda number: fits(number, INT64), [result], _PAST_64_BITS)
         return result
-
-    def truth(self, value: Value) -> Value:
-        return self.as_type(value, BOOL, value.type.is_python)
 
     def selected(self, test: Value, first: Value, second: Value, dtype: np.dtype) -> Value:
         """`np.where`."""
@@ -202,7 +216,19 @@ class Scalars:
         result = result._replace(python=self._in_python(function, values))
         if name in _MAY_OUTGROW and result.type.is_python_int:
             self.require(lambda number: fits(number, dtype), [result], _PAST_64_BITS)
+        if dtype == INT64 and not result.type.is_uniform:
+            return result._replace(unwrapped=self._in_doubles(name, values))
         return result
+
+    def _in_doubles(self, name: str, values: Sequence[Value]) -> str:
+        if name == "left_shift":
+            factor = self._in_doubles("power", [self.constant(2), values[1]])
+            return f"({self.cast(values[0], FLOAT64)} * {factor})"
+        if name not in ("add", "subtract", "multiply", "power", "negative", "absolute", "maximum", "minimum"):
+            return ""
+        doubles = [self.cast(value, FLOAT64) for value in values]
+        code = self._code(name, FLOAT64, FLOAT64, doubles)
+        return self.call(_whole_unless_negative, code, doubles[1]) if name == "power" else code
 
     def _require_exact_doubles(self, name: str, values: Sequence[Value]) -> None:
         """Python divides integers, and compares one with a float, without rounding them first."""
@@ -244,6 +270,14 @@ class Scalars:
 
     def _compared(self, name: str, left: Value, right: Value) -> str:
         """Integers compare by their values, whatever their types."""
+        exact = self._compared_in_64_bits(name, left, right)
+        if not (_may_have_wrapped(left) or _may_have_wrapped(right)):
+            return exact
+        # Rounding to doubles keeps the order of those that it tells apart.
+        first, second = self.cast(left, FLOAT64), self.cast(right, FLOAT64)
+        return f"({exact} if {first} == {second} else {first} {_SYMBOLS[name]} {second})"
+
+    def _compared_in_64_bits(self, name: str, left: Value, right: Value) -> str:
         symbol, compare = _COMPARISONS[name]
         if not (left.type.is_storable and right.type.is_storable):
             return self._embedded(np.bool_(compare(left.type.number or 0, right.type.number or 0)))

@@ -95,6 +95,8 @@ class Value(NamedTuple):
     code: str
     #: Its expression in the rehearsal, which counts only if the type is uniform.
     python: str = "None"
+    #: For a Python integer: the same steps in doubles, which stand in for it once it has wrapped.
+    unwrapped: str = ""
 
 
 class Cases(NamedTuple):

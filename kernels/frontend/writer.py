@@ -16,7 +16,21 @@ from ..generating import generated
 from ..philox import Key
 from .rehearsal import Lines, Rehearsal
 from .scalars import Scalars
-from .values import BOOL, INT64, KEY, Cases, Item, Type, Unsupported, Value, common_type, joined, numbers_in, only
+from .values import (
+    BOOL,
+    FLOAT64,
+    INT64,
+    KEY,
+    Cases,
+    Item,
+    Type,
+    Unsupported,
+    Value,
+    common_type,
+    joined,
+    numbers_in,
+    only,
+)
 
 _VARIABLE = re.compile(r"\bplace\d\w*")
 _ASSIGNMENT = re.compile(r" +(place\d\w*) = ")
@@ -52,7 +66,7 @@ def variables_of(item: Item) -> list[str]:
     """The slots and tags that hold an item that has been stored."""
     names = []
     for cases in numbers_in(item):
-        names += [value.code for value in cases.values]
+        names += [name for value in cases.values for name in (value.code, value.unwrapped) if name]
         if len(cases.values) > 1:
             names.append(cases.tag)
     return names
@@ -97,14 +111,23 @@ class Writer:
         if python:
             self.rehearsal.add(f"v[{name!r}] = {python}")
 
+    def _store_value(self, place: str, value: Value) -> Value:
+        own, slot = value.type, f"{place}_{value.type.tag}"
+        python = value.python if own.is_uniform else None
+        if not own.is_python or own.dtype != INT64:
+            self._set(slot, own.dtype, value.code, python)
+            return Value(own, slot, f"v[{slot!r}]")
+        # Each of the two may read the other's old value.
+        held, unwrapped = self.context.new_place(), f"{slot}_unwrapped"
+        self._set(held, FLOAT64, self.scalars.cast(value, FLOAT64) if own.is_storable else _zero(FLOAT64), None)
+        self._set(slot, INT64, value.code, python)
+        self._set(unwrapped, FLOAT64, held, None)
+        return Value(own, slot, f"v[{slot!r}]", unwrapped)
+
     def store(self, place: str, item: Item) -> Item:
         if isinstance(item, list):
             return [self.store(f"{place}_part{index}", part) for index, part in enumerate(item)]
-        stored, tag = [], f"{place}_tag"
-        for own, code, python in item.values:
-            slot = f"{place}_{own.tag}"
-            self._set(slot, own.dtype, code, python if own.is_uniform else None)
-            stored.append(Value(own, slot, f"v[{slot!r}]"))
+        stored, tag = [self._store_value(place, value) for value in item.values], f"{place}_tag"
         if len(stored) == 1:
             self._set(tag, INT64, str(stored[0].type.tag), str(stored[0].type.tag))
         else:
@@ -152,7 +175,8 @@ class Writer:
         def convert(value: Value) -> Value:
             converted = self.scalars.as_type(value, common.dtype, common.is_python)
             code = self.scalars.cast(converted, common.dtype)
-            return Value(common._replace(is_uniform=value.type.is_uniform), code, converted.python)
+            own = common._replace(is_uniform=value.type.is_uniform)
+            return Value(own, code, converted.python, converted.unwrapped if common.dtype == INT64 else "")
 
         return self.each(convert, item)
 
