@@ -83,9 +83,14 @@ def _whole_unless_negative(power: float, exponent: float) -> float:
     return power if exponent < 0.0 else rint(power)
 
 
-def _may_have_wrapped(value: Value) -> bool:
-    """The rehearsal has checked those that are the same for all elements."""
-    return bool(value.unwrapped) and not value.type.is_uniform and not value.type.literal
+def _may_wrap(name: str, types: Sequence[Type]) -> bool:
+    """A counter that takes small steps would not get there in a lifetime."""
+    if name not in ("add", "subtract", "multiply", "power", "left_shift", "negative", "absolute", "maximum", "minimum"):
+        return False
+    if name in ("add", "subtract"):
+        is_step = any(own.number is not None and abs(own.number) < 1 << 16 for own in types)
+        return not is_step or any(own.may_wrap for own in types)
+    return name in ("multiply", "power", "left_shift") or any(own.may_wrap for own in types)
 
 
 _FOR_FLOATS: dict[str, Any] = {
@@ -157,7 +162,7 @@ class Scalars:
                     return self._embedded(dtype.type(float(number) if dtype.kind == "f" else number))
             except OverflowError as error:
                 raise Unsupported(str(error)) from None
-        if _may_have_wrapped(value) and dtype.kind in "fb":
+        if source.may_wrap and dtype.kind in "fb":
             return self._converted(self.call(_as_double, value.code, value.unwrapped), FLOAT64, dtype)
         if source.is_python_int and dtype.kind == "f":
             # NumPy rounds to a double first.
@@ -216,16 +221,14 @@ class Scalars:
         result = result._replace(python=self._in_python(function, values))
         if name in _MAY_OUTGROW and result.type.is_python_int:
             self.require(lambda number: fits(number, dtype), [result], _PAST_64_BITS)
-        if dtype == INT64 and not result.type.is_uniform:
-            return result._replace(unwrapped=self._in_doubles(name, values))
+        if dtype == INT64 and not result.type.is_uniform and _may_wrap(name, [value.type for value in values]):
+            return Value(result.type._replace(may_wrap=True), code, unwrapped=self._in_doubles(name, values))
         return result
 
     def _in_doubles(self, name: str, values: Sequence[Value]) -> str:
         if name == "left_shift":
             factor = self._in_doubles("power", [self.constant(2), values[1]])
             return f"({self.cast(values[0], FLOAT64)} * {factor})"
-        if name not in ("add", "subtract", "multiply", "power", "negative", "absolute", "maximum", "minimum"):
-            return ""
         doubles = [self.cast(value, FLOAT64) for value in values]
         code = self._code(name, FLOAT64, FLOAT64, doubles)
         return self.call(_whole_unless_negative, code, doubles[1]) if name == "power" else code
@@ -271,7 +274,7 @@ class Scalars:
     def _compared(self, name: str, left: Value, right: Value) -> str:
         """Integers compare by their values, whatever their types."""
         exact = self._compared_in_64_bits(name, left, right)
-        if not (_may_have_wrapped(left) or _may_have_wrapped(right)):
+        if not (left.type.may_wrap or right.type.may_wrap):
             return exact
         # Rounding to doubles keeps the order of those that it tells apart.
         first, second = self.cast(left, FLOAT64), self.cast(right, FLOAT64)

@@ -30,6 +30,8 @@ class Type(NamedTuple):
     is_uniform: bool = False
     #: A Python number that is known when compiling, in hexadecimal, so that -0 and NaN compare as they should.
     literal: str | None = None
+    #: A Python integer that elements may have taken past 64 bits.
+    may_wrap: bool = False
 
     @classmethod
     def of_constant(cls, number: PythonNumber) -> Type:
@@ -95,7 +97,7 @@ class Value(NamedTuple):
     code: str
     #: Its expression in the rehearsal, which counts only if the type is uniform.
     python: str = "None"
-    #: For a Python integer: the same steps in doubles, which stand in for it once it has wrapped.
+    #: If it may wrap: the same steps in doubles, which stand in for it once it has.
     unwrapped: str = ""
 
 
@@ -131,7 +133,8 @@ def _merged(one: Value, other: Value) -> Value:
         return one
     if not (one.type.is_storable and other.type.is_storable):
         raise Unsupported("a Python integer that varies has only 64 bits: make it a float, as in `1e23`")
-    return one._replace(type=Type(one.type.dtype, one.type.is_python, one.type.is_uniform and other.type.is_uniform))
+    is_uniform, may_wrap = one.type.is_uniform and other.type.is_uniform, one.type.may_wrap or other.type.may_wrap
+    return one._replace(type=one.type._replace(is_uniform=is_uniform, literal=None, may_wrap=may_wrap))
 
 
 def joined(items: Iterable[Item]) -> Item:

@@ -16,21 +16,7 @@ from ..generating import generated
 from ..philox import Key
 from .rehearsal import Lines, Rehearsal
 from .scalars import Scalars
-from .values import (
-    BOOL,
-    FLOAT64,
-    INT64,
-    KEY,
-    Cases,
-    Item,
-    Type,
-    Unsupported,
-    Value,
-    common_type,
-    joined,
-    numbers_in,
-    only,
-)
+from .values import BOOL, FLOAT64, INT64, KEY, Cases, Item, Unsupported, Value, common_type, joined, numbers_in, only
 
 _VARIABLE = re.compile(r"\bplace\d\w*")
 _ASSIGNMENT = re.compile(r" +(place\d\w*) = ")
@@ -175,8 +161,8 @@ class Writer:
         def convert(value: Value) -> Value:
             converted = self.scalars.as_type(value, common.dtype, common.is_python)
             code = self.scalars.cast(converted, common.dtype)
-            own = common._replace(is_uniform=value.type.is_uniform)
-            return Value(own, code, converted.python, converted.unwrapped if common.dtype == INT64 else "")
+            own = common._replace(is_uniform=value.type.is_uniform, may_wrap=converted.type.may_wrap)
+            return Value(own, code, converted.python, converted.unwrapped)
 
         return self.each(convert, item)
 
@@ -198,7 +184,7 @@ def varying(item: Item, is_uniform: bool = True) -> Item:
     if isinstance(item, list):
         return [varying(part, is_uniform) for part in item]
     changed = [
-        value._replace(type=Type(value.type.dtype, value.type.is_python, is_uniform and value.type.is_uniform))
+        value._replace(type=value.type._replace(is_uniform=is_uniform and value.type.is_uniform, literal=None))
         for value in item.values
     ]
     # Joining refuses a constant that its slot cannot hold.
