@@ -24,13 +24,12 @@ from ..files import CHECKPOINT_MAGIC
 from ..kernels.cache import digest
 
 _own_work = threading.local()
-
-
 _SMALL_FILE_BYTES = 1 << 20
 #: A checkpoint's head ends with the hash of its manifest, which has the hashes of its arrays.
 _HEAD_BYTES = 52
 
-#: Why a path is kept. A companion belongs to a checkpoint. Any other file or folder may turn out to.
+#: Why a path is kept. A companion shares a checkpoint's folder as that moves. A file that has been read and rewritten,
+#: and any other file or folder, may turn out to belong to a checkpoint.
 Role = Literal["checkpoint", "companion", "rewritten", "other"]
 
 
@@ -171,7 +170,7 @@ keepers: list[Keeper] = []
 def _audit(event: str, arguments: tuple) -> None:
     if keepers and event in _WATCHED and not getattr(_own_work, "is_busy", False):
         with unwatched():
-            for keeper in keepers[:1]:
+            for keeper in list(keepers):
                 keeper.before(event, arguments)
 
 

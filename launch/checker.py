@@ -75,6 +75,8 @@ def _not_compared(runs: list[Run], excused: list[str], ignored: Sequence[re.Patt
         yield f"results that stayed pending or that only some ranks gave ({len(unseen)}), the first at {unseen[0]}"
     if last.records_by_id and not last.records_only:
         yield "the order of elements outside records, since the script records rows by their ids"
+    if len(runs[-1].setups) > 1:
+        yield "what the resumed run computes and prints before it falls into step with the unbroken one"
     if excused:
         yield f"times, ranks and meshes in printed lines ({len(excused)}), such as {excused[0]!r}"
     for pattern in ignored:
@@ -96,8 +98,9 @@ class Checker:
     def _execute(
         self, setups: Sequence[Setup], dump: tuple[str, str] | None, read: Callable[[Path, str | None], Any]
     ) -> Any:
-        """All but the last of the `setups` stop at their first checkpoint."""
+        """All but the last of the `setups` stop after their first checkpoint."""
         with tempfile.TemporaryDirectory(prefix="spmd-check-") as root, checkpoints_restored() as backups:
+            saved: set[str | None] = set()
             for index, setup in enumerate(setups):
                 folder, is_last = tempfile.mkdtemp(dir=root), index == len(setups) - 1
                 orders = Orders(folder, backups, self._records_only, dump if is_last else None, not is_last)
