@@ -24,12 +24,17 @@ def _libraries() -> list[LibController]:
     return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
+def _thread_count() -> int:
+    """BLAS's threads spin while they wait, so more of them than cores would crawl."""
+    return min(threads.thread_count(), threads.usable_cores())
+
+
 @contextmanager
 def _with_the_ranks_threads() -> Iterator[None]:
     with _changing_threads:
         users_counts = [library.get_num_threads() for library in _libraries()]
         for library in _libraries():
-            library.set_num_threads(threads.thread_count())
+            library.set_num_threads(_thread_count())
         try:
             yield
         finally:
@@ -55,7 +60,7 @@ def _with_true_doubles() -> Iterator[None]:
 def _setting_for(array: Array) -> AbstractContextManager[None]:
     if on_gpu(array):
         return _with_true_doubles()
-    if _changing_threads.locked() or any(each.get_num_threads() != threads.thread_count() for each in _libraries()):
+    if _changing_threads.locked() or any(each.get_num_threads() != _thread_count() for each in _libraries()):
         return _with_the_ranks_threads()
     return nullcontext()
 
