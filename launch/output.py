@@ -168,8 +168,9 @@ class Comparison:
             by_form[form(line)][line.text, line.rank] = line
         texts = {line.text for line in theirs.lines}
         for line in ours.lines:
-            similar = () if line.text in texts else by_form[form(line)].values()
-            if line.text not in texts and not any(self._agree(line, ours, each, theirs) for each in similar):
+            if line.text in texts:
+                continue
+            if not any(self._agree(line, ours, each, theirs) for each in by_form[form(line)].values()):
                 return line
         return None
 

@@ -100,7 +100,7 @@ class Tracer:
         self._process, self.keeper = os.getpid(), Keeper(orders.backups)
         self._saved: set[str] = set()
         self._skipped: set[tuple[str, bool]] = set()
-        #: The names of those that have been made.
+        #: The checkpoint functions that the script has called, in order.
         self.checkpoint_calls: dict[str, None] = {}
         self._waiting: dict[int, tuple[weakref.ref, str, str]] = {}
         #: Only `from_local` can put rows in an order that depends on the layout.
@@ -172,7 +172,9 @@ class Tracer:
 
     def _record(self, strand: Strand, name: str, x: Any, ids: Any = None) -> None:
         key, values = strand.take_key(f"record {name}"), dict[str, Any]()
-        for role, part in [("value", x)] if isinstance(x, _NUMBERS) and ids is None else parts_of_value(x):
+        is_one_number = isinstance(x, _NUMBERS) and ids is None
+        parts = [("value", x)] if is_one_number else parts_of_value(x)
+        for role, part in parts:
             if isinstance(part, str):
                 values[role] = ["text", [], 0, None, part]
             elif ids is None:
@@ -245,7 +247,9 @@ class Tracer:
             return self._record(strand, *arguments, **options)
         if name in _SILENT or (self._orders.records_only and not is_checkpoint):
             return proceed()
-        return self._traced(strand, name, arguments[described.name == "ufunc" :], options, proceed)
+        if described.name == "ufunc":
+            arguments = arguments[1:]  # The first is the ufunc itself.
+        return self._traced(strand, name, arguments, options, proceed)
 
     def _traced(self, strand: Strand, name: str, arguments: tuple, options: dict, proceed: Callable[[], Any]) -> Any:
         self._rows_may_move |= name == "from_local"

@@ -6,7 +6,6 @@ import builtins
 import hashlib
 import io
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -42,11 +41,13 @@ def _as_numbers(value: Any) -> Array | None:
     """None for a value that NumPy does not take for one array of numbers."""
     if type(value) is ShardedArray or on_gpu(value):
         return value
-    # Ragged lists, and lists of sharded arrays.
-    with suppress(*((TypeError, ValueError) if isinstance(value, list | tuple) else ())):
+    try:
         array = as_plain_array(value)
-        return array if array.dtype.kind in "biufcmM" else None
-    return None
+    except (TypeError, ValueError):
+        if isinstance(value, list | tuple):  # Ragged, or made of sharded arrays.
+            return None
+        raise
+    return array if array.dtype.kind in "biufcmM" else None
 
 
 def parts_of_value(value: Any, path: str = "value") -> Iterator[tuple[str, Array | str]]:
