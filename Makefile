@@ -34,13 +34,10 @@ test-wheel: $(BIN)/python
 	env/bin/python -m pip install --quiet "$$(ls spmd-*.whl)[mpich,demo]"; \
 	env/bin/spmd check examples/field_stats.py --ranks 1,2
 
-# mypy does not follow the mapping of folders to packages, so it checks a built copy.
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf build
-	$(BIN)/python -m pip install --quiet --no-deps --target build/site .
-	cd build/site && $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml -p spmd
+	$(BIN)/mypy -p spmd
 
 bench: $(VENV)/has-bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
