@@ -32,7 +32,7 @@ def cpu_draws(dtype, size):
 
 def share_of_a_draw():
     """One of eight ranks that each hold 64 columns."""
-    from spmd.kernels import draws, samplers
+    from spmd.kernels.random import draws, samplers
 
     sampler, key = samplers.continuous("uniform", F32, False), rng.key(0)
     block, rows = xp.empty((2**16, 64), F32), slice(0, 2**16)

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from ..kernels.devices import Array, as_plain_operand, checked_dtype, device_of, module_for, module_of, on_gpu
-from ..kernels.operands import kept_shape
-from ..kernels.reducers import OPS, reducer_for, sum_dtype
-from ..kernels.scatter import bin_sums
+from ..kernels.backend.devices import Array, as_plain_operand, checked_dtype, device_of, module_for, module_of, on_gpu
+from ..kernels.loops.operands import kept_shape
+from ..kernels.reduce.bin_sums import bin_sums
+from ..kernels.reduce.dispatch import OPS, reducer_for, sum_dtype
 from .entry import public
 from .merging import Share, allreduce, combiner, merge, piece_reducer, reduce_pieces, split_evenly, travels_with_header
 from .world import group_for

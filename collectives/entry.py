@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from functools import partial, wraps
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
-from ..kernels.float_modes import ieee_mode, is_ieee_mode
+from ..kernels.backend.float_modes import ieee_mode, is_ieee_mode
 
 #: The same bits from run to run; also on any ranks and layout; also on any CPU or GPU.
 Guarantee = Literal["run", "layout", "device"]

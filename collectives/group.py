@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from ..kernels.devices import Array, module_of
+from ..kernels.backend.devices import Array, module_of
 from .errors import CollectiveError, RankGoneError, by_rank, users_line
 from .transport import GOODBYE, HEADER_BYTES, PAYLOAD_BYTES, Messages, Transport, partners
 

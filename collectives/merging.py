@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..kernels.devices import Array, module_of, to_host, to_module
-from ..kernels.digits import Window
-from ..kernels.reducer import NO_DIGITS, Reducer, Tally
-from ..kernels.reducers import reducer_for
-from ..kernels.states import Combine, alone
+from ..kernels.backend.devices import Array, module_of, to_host, to_module
+from ..kernels.floats.digits import Window
+from ..kernels.loops.states import Combine, alone
+from ..kernels.reduce.dispatch import reducer_for
+from ..kernels.reduce.reducer import NO_DIGITS, Reducer, Tally
 from .group import Group
 from .transport import PAYLOAD_BYTES
 

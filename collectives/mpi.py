@@ -13,7 +13,7 @@ from typing import Any, NoReturn, cast
 import numpy as np
 from mpi4py import MPI
 
-from ..kernels.devices import module_for
+from ..kernels.backend.devices import module_for
 from .errors import CollectiveError, RankGoneError, users_line
 from .group import Group
 from .name_service import announce_the_end, has_ended

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from mpi4py import MPI
 
-from ..kernels.cache import digest
+from ..kernels.compiler.cache import digest
 from .world import own_launch
 
 

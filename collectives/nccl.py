@@ -12,7 +12,7 @@ import cupy
 import numpy as np
 from cupy.cuda import nccl
 
-from ..kernels.devices import Array
+from ..kernels.backend.devices import Array
 from .ending import end_the_job
 from .transport import Messages
 

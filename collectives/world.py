@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
-from ..kernels.launchers import ALONE, Launch, this_launch
+from ..kernels.backend.launchers import ALONE, Launch, this_launch
 from .errors import CollectiveError
 from .group import Group
 

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..files import CHECKPOINT_MAGIC
-from ..kernels.cache import digest
+from ..kernels.compiler.cache import digest
 
 _own_work = threading.local()
 _SMALL_FILE_BYTES = 1 << 20

@@ -7,7 +7,7 @@ import os
 import shutil
 import sys
 
-from ..kernels.devices import module_for
+from ..kernels.backend.devices import module_for
 from .launcher import LauncherError, find_launcher, library_version
 
 

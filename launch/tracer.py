@@ -22,8 +22,8 @@ from ..collectives.errors import users_line
 from ..collectives.group import Group
 from ..collectives.world import group_for, simulated_world
 from ..inspection import parts_of_value, rows_by_id
-from ..kernels.devices import Array, as_plain_array, on_gpu, to_host
-from ..kernels.fingerprint import block_hash, rows_hash
+from ..kernels.backend.devices import Array, as_plain_array, on_gpu, to_host
+from ..kernels.reduce.fingerprint import block_hash, rows_hash
 from ..mesh import Mesh
 from ..pending import SETTLED_HOOKS
 from ..read_only import ReadOnlyBlock

@@ -14,7 +14,7 @@ from .fusing import kernel
 from .guarantees import require
 from .indexing import take
 from .inspection import fingerprint, print, record
-from .kernels.float_modes import GuaranteeError
+from .kernels.backend.float_modes import GuaranteeError
 from .kernels.frontend.expressions import global_index
 from .kernels.frontend.values import KernelError
 from .local import local_map

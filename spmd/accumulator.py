@@ -8,12 +8,12 @@ import numpy as np
 
 from .array import ShardedArray
 from .collectives.merging import in_common_window
-from .kernels import terms
-from .kernels.digits import Window
-from .kernels.exact import ExactSum
-from .kernels.matmul import matmul_tally
-from .kernels.reducer import Tally
-from .kernels.reducers import reducer_for, sum_dtype
+from .kernels.floats.digits import Window
+from .kernels.linalg.matmul import matmul_tally
+from .kernels.reduce import terms
+from .kernels.reduce.dispatch import reducer_for, sum_dtype
+from .kernels.reduce.reducer import Tally
+from .kernels.reduce.sums import ExactSum
 from .mesh import Mesh
 from .movement import common_mesh, layout_of, moved
 from .pending import sharing_ranks, with_value

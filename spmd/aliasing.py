@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .kernels.devices import Array, module_of
+from .kernels.backend.devices import Array, module_of
 
 if TYPE_CHECKING:
     from .array import ShardedArray

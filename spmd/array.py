@@ -15,7 +15,7 @@ import numpy as np
 
 from .advice import not_converted, unsupported
 from .aliasing import Stale, Storage, expose, writing_back
-from .kernels.devices import Array, to_host, to_module
+from .kernels.backend.devices import Array, to_host, to_module
 from .mesh import Mesh
 from .policies import wait_for_home
 from .read_only import read_only

@@ -19,8 +19,8 @@ from .array import ShardedArray
 from .creation import checked_mesh, created
 from .files import CHECKPOINT_MAGIC, is_possible_shape, wrong_format
 from .inspection import fingerprint
-from .kernels.devices import as_plain_array, checked_dtype, on_gpu, to_host
-from .kernels.digits import Window
+from .kernels.backend.devices import as_plain_array, checked_dtype, on_gpu, to_host
+from .kernels.floats.digits import Window
 from .mesh import Mesh
 from .movement import common_mesh, layout_of
 from .primitive import as_sharded

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .array import ShardedArray
-from .kernels.devices import Array, as_plain_operand, checked_dtype, refuse_masked, to_module
+from .kernels.backend.devices import Array, as_plain_operand, checked_dtype, refuse_masked, to_module
 from .mesh import Mesh
 from .movement import check_partial, layout_like
 from .pending import with_value

@@ -12,7 +12,7 @@ from .aliasing import expose
 from .array import ShardedArray
 from .collectives.errors import by_rank
 from .creation import Placements, checked_mesh, created
-from .kernels.devices import Array, as_plain_array, checked_dtype, device_of, on_gpu, to_module
+from .kernels.backend.devices import Array, as_plain_array, checked_dtype, device_of, on_gpu, to_module
 from .mesh import Mesh
 from .movement import checked_root
 from .pending import pieces_of

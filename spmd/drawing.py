@@ -10,12 +10,12 @@ import numpy as np
 
 from .array import ShardedArray
 from .creation import Placements, checked_shape, created, new_layout
-from .kernels import draws
-from .kernels.devices import Array, as_plain_operand, module_of, to_module
-from .kernels.elementwise import as_loop_operand
-from .kernels.mapping import Counter, run_map
-from .kernels.philox import Key
-from .kernels.samplers import Sampler
+from .kernels.backend.devices import Array, as_plain_operand, module_of, to_module
+from .kernels.loops.mapping import Counter, run_map
+from .kernels.math.ufuncs import as_loop_operand
+from .kernels.random import draws
+from .kernels.random.philox import Key
+from .kernels.random.samplers import Sampler
 from .mesh import Mesh
 from .primitive import Operand, blocks_in, inferred, mesh_of
 from .rules import Layout, catalog

@@ -11,9 +11,9 @@ import numpy as np
 
 from .advice import unsupported
 from .array import ShardedArray
-from .kernels.devices import checked_dtype
-from .kernels.elementwise import cast, run_kernel
-from .kernels.formulas import clipped
+from .kernels.backend.devices import checked_dtype
+from .kernels.math.formulas import clipped
+from .kernels.math.ufuncs import cast, run_kernel
 from .primitive import all_sharded, apply, as_operand, mesh_of
 from .registry import operation
 from .rules import catalog

@@ -11,10 +11,10 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from .advice import unsupported
 from .array import ShardedArray
-from .kernels.extremes import Extreme, arg_extreme
-from .kernels.operands import Axes
-from .kernels.reducer import Reducer
-from .kernels.reducers import reducer_for
+from .kernels.loops.operands import Axes
+from .kernels.reduce.dispatch import reducer_for
+from .kernels.reduce.extremes import Extreme, arg_extreme
+from .kernels.reduce.reducer import Reducer
 from .movement import layout_of
 from .pending import with_value
 from .primitive import as_element

@@ -13,7 +13,7 @@ from numpy.lib import format as npy
 
 from .array import ShardedArray
 from .creation import Placements, checked_mesh, created
-from .kernels.devices import checked_dtype
+from .kernels.backend.devices import checked_dtype
 from .mesh import Mesh
 from .movement import layout_of
 from .primitive import all_sharded

@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 
 from .array import ShardedArray
-from .kernels.devices import Array, module_of, on_gpu, to_module
-from .kernels.elementwise import as_loop_operand, common_shape, run_function
+from .kernels.backend.devices import Array, module_of, on_gpu, to_module
 from .kernels.frontend.expressions import WrappedFunction
 from .kernels.frontend.sources import remember_sources
 from .kernels.frontend.translation import Translation, Translator
 from .kernels.frontend.values import Type
-from .kernels.mapping import Counter
-from .kernels.philox import Key
-from .kernels.reducers import reducer_for, sum_dtype
-from .kernels.summed_map import SummedMap
+from .kernels.loops.mapping import Counter
+from .kernels.math.ufuncs import as_loop_operand, common_shape, run_function
+from .kernels.random.philox import Key
+from .kernels.reduce.dispatch import reducer_for, sum_dtype
+from .kernels.reduce.summed_map import SummedMap
 from .primitive import as_operand, block_in, blocks_for, checked_out, inferred, mesh_of
 from .reducing import checked_axes, plan_reduction, run
 from .registry import operation

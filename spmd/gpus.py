@@ -8,8 +8,8 @@ from functools import cache
 from typing import Any
 
 from .collectives.entry import HOOKS, Operation
-from .kernels.devices import module_for
-from .kernels.launchers import this_launch
+from .kernels.backend.devices import module_for
+from .kernels.backend.launchers import this_launch
 from .policies import streams
 
 

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import Any, get_args
 
 from .collectives.entry import Guarantee
-from .kernels.float_modes import GuaranteeError
+from .kernels.backend.float_modes import GuaranteeError
 
 _LEVELS = {name: level for level, name in enumerate(get_args(Guarantee))}
 _MEANINGS = {"run": "only from run to run", "layout": "on any layout, but not on every device"}

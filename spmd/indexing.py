@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from .array import ShardedArray
-from .kernels.devices import Array
+from .kernels.backend.devices import Array
 from .movement import layout_of, moved
 from .primitive import Operand, all_sharded, as_assigned, as_operand, as_sharded, block_in
 from .registry import operation

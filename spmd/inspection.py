@@ -13,8 +13,8 @@ import numpy as np
 from .array import ShardedArray
 from .collectives.group import Group
 from .collectives.world import group_for
-from .kernels.devices import Array, as_plain_array, checked_dtype, module_of, on_gpu, to_module
-from .kernels.fingerprint import block_hash, rows_hash
+from .kernels.backend.devices import Array, as_plain_array, checked_dtype, module_of, on_gpu, to_module
+from .kernels.reduce.fingerprint import block_hash, rows_hash
 from .movement import layout_of, moved
 from .pending import resolve
 from .registry import operation

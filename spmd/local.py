@@ -14,7 +14,7 @@ from . import shifting
 from .array import ShardedArray
 from .collectives.entry import Guarantee
 from .guarantees import check_guarantee
-from .kernels.devices import Array, as_plain_array, checked_dtype, device_of, module_of, on_gpu
+from .kernels.backend.devices import Array, as_plain_array, checked_dtype, device_of, module_of, on_gpu
 from .mesh import Mesh
 from .pending import pieces_of
 from .primitive import as_operand, block_in, inferred, mesh_of

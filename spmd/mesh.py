@@ -9,7 +9,7 @@ from typing import Any
 
 from .collectives.world import group_for, is_a_ranks_child
 from .gpus import gpus
-from .kernels.devices import module_for
+from .kernels.backend.devices import module_for
 from .rules.grid import fitted_shape, parse_shape, unravel
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .array import ShardedArray
-from .kernels.devices import Array, to_host
+from .kernels.backend.devices import Array, to_host
 from .mesh import Mesh
 from .pending import with_value
 from .registry import operation

@@ -11,8 +11,8 @@ import numpy as np
 from .array import ShardedArray
 from .collectives import CollectiveError
 from .collectives.merging import Share, allreduce, combine_agreed, merge, piece_reducer, piece_share
-from .kernels.devices import Array, checked_dtype
-from .kernels.exact import ExactSum
+from .kernels.backend.devices import Array, checked_dtype
+from .kernels.reduce.sums import ExactSum
 from .mesh import Mesh
 from .registry import operation
 from .rules import Layout

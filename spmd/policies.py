@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 from .collectives.entry import HOOKS, Operation
-from .kernels.devices import module_for
+from .kernels.backend.devices import module_for
 
 _waits = ContextVar("each_call_waits", default=False)
 

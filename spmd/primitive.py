@@ -10,7 +10,7 @@ import numpy as np
 
 from .aliasing import about_to_write
 from .array import ShardedArray
-from .kernels.devices import Array, as_plain_operand, checked_dtype, on_gpu, refuse_masked, to_module
+from .kernels.backend.devices import Array, as_plain_operand, checked_dtype, on_gpu, refuse_masked, to_module
 from .mesh import Mesh
 from .movement import common_mesh, layout_of, move
 from .pending import resolve

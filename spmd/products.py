@@ -10,11 +10,11 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from .advice import unsupported
 from .array import ShardedArray
-from .kernels import terms
-from .kernels.devices import Array, as_complex, as_real, checked_dtype, module_of
-from .kernels.elementwise import block_function, contiguous
-from .kernels.matmul import exact_matmul
-from .kernels.operands import Axes
+from .kernels.backend.devices import Array, as_complex, as_real, checked_dtype, module_of
+from .kernels.linalg.matmul import exact_matmul
+from .kernels.loops.operands import Axes
+from .kernels.math.ufuncs import block_function, contiguous
+from .kernels.reduce import terms
 from .movement import layout_of
 from .pending import sharing_ranks, with_value
 from .primitive import all_sharded, block_in, inferred

@@ -10,8 +10,8 @@ import numpy as np
 
 from .advice import unsupported
 from .array import ShardedArray
-from .kernels.devices import as_plain_operand, to_module
-from .kernels.selection import SortedRows
+from .kernels.backend.devices import as_plain_operand, to_module
+from .kernels.reduce.order_statistics import SortedRows
 from .movement import layout_of, moved
 from .pending import sharing_ranks
 from .reducing import checked_axes, combine_among

@@ -13,11 +13,12 @@ from .array import ShardedArray
 from .creation import checked_shape
 from .drawing import Target
 from .indexing import take
-from .kernels import discrete, samplers
-from .kernels.compiler import ceil_div
-from .kernels.devices import checked_dtype, module_of, to_module
-from .kernels.elementwise import cast, contiguous
-from .kernels.in_kernel import (
+from .kernels.backend.devices import checked_dtype, module_of, to_module
+from .kernels.compiler.kernel import ceil_div
+from .kernels.loops.mapping import run_map
+from .kernels.math.ufuncs import cast, contiguous
+from .kernels.random import discrete, samplers
+from .kernels.random.in_kernel import (
     normal32_at,
     normal32x4_at,
     normal_at,
@@ -27,11 +28,10 @@ from .kernels.in_kernel import (
     uniform_at,
     words_at,
 )
-from .kernels.mapping import run_map
-from .kernels.philox import Key
-from .kernels.samplers import Sampler
-from .kernels.scan import exact_cumsum
-from .kernels.terms import loaded_as
+from .kernels.random.philox import Key
+from .kernels.random.samplers import Sampler
+from .kernels.reduce.running_sums import exact_cumsum
+from .kernels.reduce.terms import loaded_as
 from .primitive import Operand, as_operand
 from .registry import operation
 from .streams import THREADS_PER_BLOCK, Stream

@@ -8,7 +8,7 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from .kernels.devices import Array
+from .kernels.backend.devices import Array
 
 # The methods that would give a subclass for new memory too.
 _ALLOCATING = """__getitem__ __copy__ __deepcopy__ argmax argmin argpartition argsort astype byteswap

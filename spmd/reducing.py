@@ -11,12 +11,12 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from .array import ShardedArray
 from .collectives.merging import Share, combiner, travels_with_header
-from .kernels.devices import Array
-from .kernels.exact import ExactSum
-from .kernels.operands import Axes, kept_shape
-from .kernels.reducer import Reducer, Tally
-from .kernels.states import Combine, alone
-from .kernels.terms import Term
+from .kernels.backend.devices import Array
+from .kernels.loops.operands import Axes, kept_shape
+from .kernels.loops.states import Combine, alone
+from .kernels.reduce.reducer import Reducer, Tally
+from .kernels.reduce.sums import ExactSum
+from .kernels.reduce.terms import Term
 from .mesh import Mesh
 from .movement import move, moved
 from .pending import PendingSums, PendingTally, sharing_ranks, with_value

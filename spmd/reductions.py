@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from .array import ShardedArray
-from .kernels import terms
-from .kernels.devices import checked_dtype
-from .kernels.operands import Axes
-from .kernels.reducer import Reducer
-from .kernels.reducers import reducer_for, sum_dtype
+from .kernels.backend.devices import checked_dtype
+from .kernels.loops.operands import Axes
+from .kernels.reduce import terms
+from .kernels.reduce.dispatch import reducer_for, sum_dtype
+from .kernels.reduce.reducer import Reducer
 from .primitive import as_element, as_sharded, mesh_of
 from .reducing import checked_axes, exact_sum, reduce
 from .registry import operation

@@ -10,7 +10,7 @@ import numpy as np
 
 from .aliasing import about_to_write
 from .array import ShardedArray
-from .kernels.devices import Array, as_unsigned, to_host
+from .kernels.backend.devices import Array, as_unsigned, to_host
 from .mesh import Mesh
 from .movement import layout_of
 from .primitive import Operand, blocks_in, inferred, mesh_of

@@ -9,10 +9,10 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from .array import ShardedArray
 from .collectives.merging import in_common_window, sum_of_earlier
-from .kernels.devices import Array, as_complex
-from .kernels.reducer import Tally
-from .kernels.reducers import sum_dtype
-from .kernels.scan import exact_cumsum
+from .kernels.backend.devices import Array, as_complex
+from .kernels.reduce.dispatch import sum_dtype
+from .kernels.reduce.reducer import Tally
+from .kernels.reduce.running_sums import exact_cumsum
 from .movement import layout_of, moved
 from .reductions import readable_as, result_dtype
 from .registry import operation

@@ -11,10 +11,10 @@ import numpy as np
 from .aliasing import about_to_write
 from .array import ShardedArray
 from .indexing import Picked, index_entries
-from .kernels.binning import bins_of
-from .kernels.devices import Array, as_plain_operand, as_unsigned, module_of, refuse_masked
-from .kernels.scatter import bin_sums
-from .kernels.states import Combine, alone
+from .kernels.backend.devices import Array, as_plain_operand, as_unsigned, module_of, refuse_masked
+from .kernels.loops.states import Combine, alone
+from .kernels.reduce.bin_search import bins_of
+from .kernels.reduce.bin_sums import bin_sums
 from .movement import moved
 from .pending import resolve, sharing_ranks, with_value
 from .primitive import apply, as_operand, as_sharded, block_in, inferred, mesh_of

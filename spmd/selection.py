@@ -8,8 +8,8 @@ from math import prod
 from types import EllipsisType
 from typing import NamedTuple, SupportsIndex
 
-from .kernels.compiler import ceil_div
-from .kernels.tiling import slabs
+from .kernels.compiler.kernel import ceil_div
+from .kernels.loops.tiling import slabs
 from .storage import Box
 
 Index = SupportsIndex | slice | EllipsisType

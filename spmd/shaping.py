@@ -16,7 +16,7 @@ from .advice import unsupported
 from .aliasing import as_snapshot, ghost_of
 from .array import ShardedArray
 from .creation import checked_shape, global_indices
-from .kernels.devices import checked_dtype
+from .kernels.backend.devices import checked_dtype
 from .movement import layout_of, move, moved
 from .primitive import all_sharded, as_operand, checked_out
 from .registry import operation

@@ -13,7 +13,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from .advice import unsupported
 from .aliasing import as_snapshot, ghost_of
 from .array import ShardedArray
-from .kernels.devices import Array, as_plain_operand, to_module
+from .kernels.backend.devices import Array, as_plain_operand, to_module
 from .movement import layout_of, move_mapped
 from .primitive import all_sharded, as_element, as_sharded, mesh_of
 from .registry import operation

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from .array import ShardedArray
 from .creation import full_like
 from .elementwise import where as choose
-from .kernels import terms
+from .kernels.reduce import terms
 from .pending import resolve
 from .primitive import all_sharded, as_sharded
 from .products import contract

@@ -11,9 +11,9 @@ from math import prod
 import numpy as np
 
 from .array import ShardedArray
-from .kernels.devices import to_host, to_module
-from .kernels.runs import runs_of
-from .kernels.tiling import slabs
+from .kernels.backend.devices import to_host, to_module
+from .kernels.loops.runs import runs_of
+from .kernels.loops.tiling import slabs
 from .mesh import Mesh
 from .movement import layout_of, moved
 from .rules import Layout, Shard

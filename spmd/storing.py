@@ -14,7 +14,7 @@ from .array import ShardedArray
 from .collectives.errors import by_rank
 from .collectives.group import Group
 from .distribution import FILE_LIBRARY_LOCK
-from .kernels.devices import to_host
+from .kernels.backend.devices import to_host
 from .movement import layout_of, moved
 from .primitive import all_sharded
 from .registry import operation

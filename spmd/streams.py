@@ -11,8 +11,8 @@ import numpy as np
 
 from .creation import checked_mesh
 from .guarantees import check_guarantee
-from .kernels.compiler import ceil_div
-from .kernels.philox import Key
+from .kernels.compiler.kernel import ceil_div
+from .kernels.random.philox import Key
 from .mesh import Mesh
 from .registry import operation
 

@@ -12,10 +12,10 @@ from .advice import unsupported
 from .aliasing import about_to_write
 from .array import ShardedArray
 from .guarantees import check_guarantee
-from .kernels.devices import Array, checked_dtype, is_same_view, module_of, on_gpu, to_module
-from .kernels.elementwise import BlockFunction, block_function, cast, is_same_on_any_device
-from .kernels.mapping import sliced
-from .kernels.threads import ELEMENTS_FOR_A_THREAD, in_threads, shares
+from .kernels.backend.devices import Array, checked_dtype, is_same_view, module_of, on_gpu, to_module
+from .kernels.backend.threads import ELEMENTS_FOR_A_THREAD, in_threads, shares
+from .kernels.loops.mapping import sliced
+from .kernels.math.ufuncs import BlockFunction, block_function, cast, is_same_on_any_device
 from .mesh import Mesh
 from .movement import layout_of, moved_parts
 from .primitive import Operand, as_operand, block_in, blocks_for, checked_out, inferred, joined, mesh_of

@@ -12,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from .aliasing import as_snapshot, as_view, ghost_of
 from .array import ShardedArray
-from .kernels.devices import Array, as_complex, as_real, module_of
+from .kernels.backend.devices import Array, as_complex, as_real, module_of
 from .movement import layout_of, moved
 from .pending import Pending, pending_view
 from .primitive import apply

@@ -13,7 +13,7 @@ from oracles import assert_same_bits, values
 
 import spmd
 from spmd import Partial, Replicate, Shard
-from spmd.kernels.devices import module_of
+from spmd.kernels.backend.devices import module_of
 
 RANKS = 2 if 2 in RANK_COUNTS else RANK_COUNTS[0]
 PROPERTIES = ["T", "mT", "real", "imag", "T.real.mT"]

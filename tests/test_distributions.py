@@ -8,8 +8,8 @@ from oracles import assert_same_bits, host
 from test_random import reference_draw, reference_words
 
 import spmd
-from spmd.kernels import samplers
-from spmd.kernels.compiler import Kernel
+from spmd.kernels.compiler.kernel.kernel import Kernel
+from spmd.kernels.random import samplers
 from spmd.random import Generator, normal32_at, normal_at, uniform32_at, uniform32x4_at, uniform_at, words_at
 
 stats = pytest.importorskip("scipy.stats")

@@ -8,7 +8,7 @@ from jobs import mpiexec, script, spmd_run
 from oracles import KINDS, assert_same_bits, values
 
 import spmd
-from spmd.kernels.elementwise import is_same_on_any_device
+from spmd.kernels.math.ufuncs import is_same_on_any_device
 from spmd.random import Generator, normal32_at, normal_at, uniform32x4_at, uniform_at, words_at
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore")]

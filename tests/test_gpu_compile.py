@@ -3,30 +3,23 @@
 import numpy as np
 import pytest
 
-from spmd.kernels import (
-    binning,
-    discrete,
-    draws,
-    elementwise,
-    extremes,
-    gpu_loops,
-    product,
-    rounding,
-    samplers,
-    scan,
-    scatter,
-    slicing,
-    states,
-    terms,
-)
-from spmd.kernels.arithmetic import numpy_arithmetic
-from spmd.kernels.fingerprint import hash_kernel
-from spmd.kernels.formulas import FORMULAS, SHORTCUTS, clipped, conversion
 from spmd.kernels.frontend.translation import Translator
-from spmd.kernels.gpu_loops import Reading
-from spmd.kernels.mapping import Counter, map_kernel
-from spmd.kernels.philox import Key
-from spmd.kernels.rounding import Division
+from spmd.kernels.linalg import ozaki as slicing
+from spmd.kernels.loops import gpu_loops, states
+from spmd.kernels.loops.gpu_loops import Reading
+from spmd.kernels.loops.mapping import Counter, map_kernel
+from spmd.kernels.math import ufuncs as elementwise
+from spmd.kernels.math.arithmetic import numpy_arithmetic
+from spmd.kernels.math.formulas import FORMULAS, SHORTCUTS, clipped, conversion
+from spmd.kernels.random import discrete, draws, samplers
+from spmd.kernels.random.philox import Key
+from spmd.kernels.reduce import bin_search as binning
+from spmd.kernels.reduce import bin_sums as scatter
+from spmd.kernels.reduce import extremes, rounding, terms
+from spmd.kernels.reduce import products as product
+from spmd.kernels.reduce import running_sums as scan
+from spmd.kernels.reduce.fingerprint import hash_kernel
+from spmd.kernels.reduce.rounding import Division
 
 pytestmark = pytest.mark.nvrtc
 F2, F4, F8, C8, C16, BOOL, I8 = map(np.dtype, "efdFD?l")
@@ -156,7 +149,7 @@ def other_kernels():
 @pytest.mark.parametrize("family", [family for name, family in list(globals().items()) if name.endswith("_kernels")])
 @pytest.mark.parametrize("half", [0, 1])
 def test_kernels_compile(family, half, tmp_path, monkeypatch):
-    from spmd.kernels import gpu_target
+    from spmd.kernels.compiler import gpu_target
 
     # Precompiled headers more than halve the time.
     monkeypatch.setattr(gpu_target, "_OPTIONS", (*gpu_target._OPTIONS, "--pch", f"--pch-dir={tmp_path}"))
@@ -167,7 +160,7 @@ def test_kernels_compile(family, half, tmp_path, monkeypatch):
 
 
 def test_a_gpu_that_nvrtc_does_not_know(tmp_path, monkeypatch):
-    from spmd.kernels import gpu_target
+    from spmd.kernels.compiler import gpu_target
 
     monkeypatch.setenv("SPMD_CACHE_DIR", str(tmp_path))
     name, code = gpu_target.build(hash_kernel(np.dtype("u8")), "990")

@@ -15,7 +15,7 @@ import pytest
 from jobs import finished, mpiexec, script, spmd_run
 
 import spmd
-from spmd.kernels.launchers import this_launch
+from spmd.kernels.backend.launchers import this_launch
 from spmd.launch.launcher import find_launcher, mpiexec_command
 
 THREAD_VARIABLES = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS", "SPMD_THREADS"]

@@ -14,7 +14,8 @@ from jobs import finished, script
 from oracles import assert_same_bits, exact_matmul, exact_sum, values
 
 import spmd
-from spmd.kernels import cache, threads
+from spmd.kernels.backend import threads
+from spmd.kernels.compiler import cache
 
 THREE_FUNCTIONS = """
     x = spmd.full(1, 2.0)

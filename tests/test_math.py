@@ -108,7 +108,7 @@ def test_the_coefficients_are_those_that_the_script_derives():
     derived = subprocess.run(
         [sys.executable, ROOT / "tools" / "derive_coefficients.py"], capture_output=True, text=True
     )
-    assert derived.stdout == (ROOT / "kernels" / "coefficients.py").read_text()
+    assert derived.stdout == (ROOT / "kernels" / "math" / "coefficients.py").read_text()
 
 
 def test_require_refuses_what_promises_less():

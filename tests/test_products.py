@@ -97,7 +97,7 @@ def hard_pair(style, dtype):
 @pytest.mark.parametrize("style", ["ordinary", "integers", "sparse", "orthogonal", "lognormal", "cancelling"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_larger_products_in_small_tiles(dtype, style, monkeypatch):
-    from spmd.kernels import matmul
+    from spmd.kernels.linalg import matmul
 
     for name in ("_ON_CPU", "_ON_GPU"):
         monkeypatch.setattr(matmul, name, getattr(matmul, name)._replace(entries=600, elements=8000))

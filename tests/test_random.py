@@ -9,8 +9,8 @@ from oracles import assert_same_bits, host
 
 import spmd
 from spmd import Replicate, Shard
-from spmd.kernels.compiler import Kernel
-from spmd.kernels.philox import philox
+from spmd.kernels.compiler.kernel.kernel import Kernel
+from spmd.kernels.random.philox import philox
 from spmd.random import Generator
 
 LOW = 2**32 - 1

@@ -13,7 +13,10 @@ from programs import Program
 import spmd
 from spmd import products, reducing, reductions, scans, shaping, ufuncs
 from spmd.collectives import merging
-from spmd.kernels import exact, mapping, operands, reducers, states, threads
+from spmd.kernels.backend import threads
+from spmd.kernels.loops import mapping, operands, states
+from spmd.kernels.reduce import dispatch as reducers
+from spmd.kernels.reduce import sums as exact
 
 QUICK_COUNT = 15 if REAL_RANKS else 120
 # Each dtype has kernels of its own to compile.

@@ -12,7 +12,7 @@ from oracles import FLOATS, KINDS, assert_same_bits, exact_sum, rounded, values
 
 import spmd
 from spmd import Shard
-from spmd.kernels.reducers import reducer_for
+from spmd.kernels.reduce.dispatch import reducer_for
 from spmd.rules import Layout
 
 pytestmark = pytest.mark.real_ranks
@@ -128,7 +128,7 @@ def test_few_terms_for_each_of_many_results():
 @pytest.mark.parametrize("view", [np.s_[:], np.s_[1:-1, 1:-1], np.s_[::-2, ::3]])
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_full_reduction_copies_no_input(dtype, view, threads, monkeypatch):
-    monkeypatch.setattr("spmd.kernels.threads.thread_count", lambda: threads)
+    monkeypatch.setattr("spmd.kernels.backend.threads.thread_count", lambda: threads)
     block = np.ones((3000, 2000), dtype)[view]
     x = spmd.from_local(block, spmd.Mesh(device="cpu"), [Shard(0)])
     assert (float(x.mean()), float(x.max())) == (1, 1)

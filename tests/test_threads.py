@@ -6,7 +6,7 @@ from layouts import check_on_ranks
 from oracles import assert_same_bits, values
 
 import spmd
-from spmd.kernels import threads
+from spmd.kernels.backend import threads
 
 
 def work(mesh):

@@ -115,7 +115,7 @@ def test_global_index_draws_and_exact_sums(data, shape, seed, kind):
 @pytest.mark.parametrize("axis", [None, 0, 1, (0, 2)])
 def test_a_sum_over_many_slabs(axis, monkeypatch):
     for name in ("_CPU_SLAB", "_GPU_SLAB"):
-        monkeypatch.setattr(f"spmd.kernels.summed_map.{name}", 100)
+        monkeypatch.setattr(f"spmd.kernels.reduce.summed_map.{name}", 100)
     array = values(0, (70, 9, 5), float, "cancelling")
     check_on_ranks(lambda x: multiply_add.sum(x, 0.5, axis=axis), exact_sum(array * 0.5 - 1, axis), array)
 

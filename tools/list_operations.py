@@ -8,7 +8,7 @@ from tabulate import tabulate
 
 import spmd  # noqa: F401 (importing it registers the operations)
 from spmd.collectives.entry import OPERATIONS
-from spmd.kernels.elementwise import is_same_on_any_device
+from spmd.kernels.math.ufuncs import is_same_on_any_device
 
 PAGE = Path(__file__).parent.parent / "docs" / "operations.md"
 MARK = "<!-- The rest is written by tools/list_operations.py. -->\n"

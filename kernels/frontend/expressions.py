@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ..in_kernel import KernelFunction
+from ..random.in_kernel import KernelFunction
 from .values import (
     BOOL,
     FLOAT64,

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..arithmetic import numpy_arithmetic
-from ..formulas import FORMULAS, conversion
-from ..intrinsics import Number, bits_of, copysign, fabs, float_from, floor, fmod, rint, sqrt
+from ..compiler.intrinsics import Number, bits_of, copysign, fabs, float_from, floor, fmod, rint, sqrt
+from ..math.arithmetic import numpy_arithmetic
+from ..math.formulas import FORMULAS, conversion
 from .rehearsal import Rehearsal
 from .values import BOOL, FLOAT64, INT64, UINT64, PythonNumber, Type, Unsupported, Value, checked, common_type, fits
 

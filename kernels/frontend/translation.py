@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..philox import Key
+from ..random.philox import Key
 from .rehearsal import Variables
 from .statements import call_function
 from .values import BOOL, FLOAT64, INT64, KEY, Cases, KernelError, Type, Unsupported, Value, checked, common_type, only

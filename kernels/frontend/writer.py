@@ -12,8 +12,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from ..generating import generated
-from ..philox import Key
+from ..compiler.generating import generated
+from ..random.philox import Key
 from .rehearsal import Lines, Rehearsal
 from .scalars import Scalars
 from .values import BOOL, FLOAT64, INT64, KEY, Cases, Item, Unsupported, Value, common_type, joined, numbers_in, only

@@ -1,0 +1,1 @@
+"""The devices, their dtypes and threads, and the settings of this process."""

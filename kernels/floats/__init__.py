@@ -1,0 +1,1 @@
+"""Two exact forms of a sum of floats: cascades, and the wide accumulator."""

@@ -1,0 +1,1 @@
+"""Correctly rounded matrix products."""

@@ -1,0 +1,1 @@
+"""Elementwise functions with the same bits on every device."""

@@ -1,0 +1,1 @@
+"""The Philox stream, and the distributions that are drawn from it."""

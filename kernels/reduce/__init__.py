@@ -1,0 +1,1 @@
+"""Exact reductions of one block, in forms that ranks can merge."""
