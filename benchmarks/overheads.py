@@ -13,7 +13,7 @@ import numpy as np
 from timing import compare, ordinary, report, settled
 
 import spmd
-from spmd.launch.tracer import Orders, tracing
+from spmd.launch.check.tracer import Orders, tracing
 from spmd.rules import Layout, catalog, infer, plan_move
 
 EXAMPLES = Path(__file__).parent.parent / "examples"

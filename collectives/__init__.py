@@ -2,6 +2,6 @@
 
 from .communicator import Communicator
 from .errors import CollectiveError
-from .threads import simulate
+from .transports.threads import simulate
 
 __all__ = ["CollectiveError", "Communicator", "simulate"]

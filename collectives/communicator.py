@@ -16,8 +16,17 @@ from ..kernels.backend.devices import Array, as_plain_operand, checked_dtype, de
 from ..kernels.loops.operands import kept_shape
 from ..kernels.reduce.bin_sums import bin_sums
 from ..kernels.reduce.dispatch import OPS, reducer_for, sum_dtype
+from .algorithms import (
+    Share,
+    allreduce,
+    combiner,
+    merge,
+    piece_reducer,
+    reduce_pieces,
+    split_evenly,
+    travels_with_header,
+)
 from .entry import public
-from .merging import Share, allreduce, combiner, merge, piece_reducer, reduce_pieces, split_evenly, travels_with_header
 from .world import group_for
 
 

@@ -92,7 +92,7 @@ def _leave(process: int, ending: _Exit | None) -> None:
     if process != os.getpid() or not may_have_other_ranks():
         return
     with suppress(ImportError, RuntimeError):
-        from .mpi import leave
+        from .transports.mpi import leave
 
         code = ending and ending.code
         if code is None or code == 0:
@@ -106,7 +106,7 @@ def _leave(process: int, ending: _Exit | None) -> None:
 
 def _watch_for_finalize() -> None:
     if running_mpi():
-        importlib.import_module(".mpi", __package__)
+        importlib.import_module(".transports.mpi", __package__)
 
 
 class _AfterMpiStarts:

@@ -16,10 +16,10 @@ import numpy as np
 
 from ..kernels.backend.devices import Array, module_of
 from .errors import CollectiveError, RankGoneError, by_rank, users_line
-from .transport import GOODBYE, HEADER_BYTES, PAYLOAD_BYTES, Messages, Transport, partners
+from .transports.base import GOODBYE, HEADER_BYTES, PAYLOAD_BYTES, Messages, Transport, partners
 
 if TYPE_CHECKING:
-    from .nccl import NcclTransport
+    from .transports.nccl import NcclTransport
 
 #: Contiguous NumPy arrays of integers, each with the ufunc that merges it.
 Payloads = Sequence[tuple[np.ndarray, np.ufunc]]
@@ -205,7 +205,7 @@ class Group:
         """The first use is a collective."""
         if self.size == 1 or not self._transport.has_processes:
             return None
-        from .nccl import connect
+        from .transports.nccl import connect
 
         return connect(self)
 

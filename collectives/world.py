@@ -59,7 +59,7 @@ def group_for(comm: Any = None) -> Group:
     """The ranks of an mpi4py communicator; by default, of the whole job."""
     if comm is None:
         return simulated_world.get() or _world()
-    from .mpi import group_of
+    from .transports.mpi import group_of
 
     return group_of(comm)
 

@@ -19,12 +19,12 @@ from typing import Any
 from tabulate import tabulate
 
 from ..rules.grid import fitted_shape, parse_shape
-from .baselines import load_baseline, save_baseline
-from .checker import Checker
+from .check.baselines import load_baseline, save_baseline
+from .check.checker import Checker
+from .check.report import FAILED, SAME, Setup
+from .check.tracer import ORDERS_VARIABLE, Orders
 from .info import findings
 from .launcher import LauncherError, job_command, job_environment, run_job, script_arguments
-from .report import FAILED, SAME, Setup
-from .tracer import ORDERS_VARIABLE, Orders
 
 
 def _listing(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:

@@ -16,10 +16,10 @@ from ..collectives.ending import end_the_job
 from ..collectives.errors import RankGoneError
 from ..collectives.world import group_for
 from ..mesh import Mesh
-from .checker import Checker
+from .check.checker import Checker
+from .check.report import DIVERGED, Setup
+from .check.tracer import Orders, orders_from_environment, tracing
 from .cli import launch_traced
-from .report import DIVERGED, Setup
-from .tracer import Orders, orders_from_environment, tracing
 
 
 def pytest_configure(config: pytest.Config) -> None:

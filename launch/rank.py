@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from ..collectives.world import group_for
-from .tracer import orders_from_environment, trace_this_process
+from .check.tracer import orders_from_environment, trace_this_process
 
 
 def main() -> None:

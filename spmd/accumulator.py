@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .array import ShardedArray
-from .collectives.merging import in_common_window
+from .collectives.algorithms import in_common_window
 from .kernels.floats.digits import Window
 from .kernels.linalg.matmul import matmul_tally
 from .kernels.reduce import terms

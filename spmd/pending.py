@@ -10,7 +10,7 @@ import numpy as np
 
 from .array import ShardedArray
 from .collectives import CollectiveError
-from .collectives.merging import Share, allreduce, combine_agreed, merge, piece_reducer, piece_share
+from .collectives.algorithms import Share, allreduce, combine_agreed, merge, piece_reducer, piece_share
 from .kernels.backend.devices import Array, checked_dtype
 from .kernels.reduce.sums import ExactSum
 from .mesh import Mesh

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from .array import ShardedArray
-from .collectives.merging import Share, combiner, travels_with_header
+from .collectives.algorithms import Share, combiner, travels_with_header
 from .kernels.backend.devices import Array
 from .kernels.loops.operands import Axes, kept_shape
 from .kernels.loops.states import Combine, alone

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from .array import ShardedArray
-from .collectives.merging import in_common_window, sum_of_earlier
+from .collectives.algorithms import in_common_window, sum_of_earlier
 from .kernels.backend.devices import Array, as_complex
 from .kernels.reduce.dispatch import sum_dtype
 from .kernels.reduce.reducer import Tally

@@ -10,7 +10,7 @@ from jobs import ROOT, script
 from test_checker import BASELINE_SCRIPT, check, report_of
 
 import spmd
-from spmd.launch.output import Comparison, Output, Printed
+from spmd.launch.check.output import Comparison, Output, Printed
 
 ROTATIONS = """
     import os, shutil, subprocess

@@ -12,7 +12,7 @@ from programs import Program
 
 import spmd
 from spmd import products, reducing, reductions, scans, shaping, ufuncs
-from spmd.collectives import merging
+from spmd.collectives import algorithms as merging
 from spmd.kernels.backend import threads
 from spmd.kernels.loops import mapping, operands, states
 from spmd.kernels.reduce import dispatch as reducers

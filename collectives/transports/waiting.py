@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Sequence
 
-from .errors import CollectiveError, listed_ranks, users_line
+from ..errors import CollectiveError, listed_ranks, users_line
 
 
 def _seconds(name: str, default: float) -> float:

@@ -11,7 +11,7 @@ from functools import lru_cache
 from itertools import zip_longest
 from typing import NamedTuple
 
-from ..rules.grid import unravel
+from ...rules.grid import unravel
 
 
 class Printed(NamedTuple):

@@ -12,12 +12,12 @@ import cupy
 import numpy as np
 from cupy.cuda import nccl
 
-from ..kernels.backend.devices import Array
-from .ending import end_the_job
-from .transport import Messages
+from ...kernels.backend.devices import Array
+from ..ending import end_the_job
+from .base import Messages
 
 if TYPE_CHECKING:
-    from .group import Group
+    from ..group import Group
 
 
 _SECONDS_BETWEEN_LOOKS = 0.5

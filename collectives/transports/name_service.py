@@ -11,8 +11,8 @@ from pathlib import Path
 
 from mpi4py import MPI
 
-from ..kernels.compiler.cache import digest
-from .world import own_launch
+from ...kernels.compiler.cache import digest
+from ..world import own_launch
 
 
 @cache

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from ..kernels.backend.devices import Array
+from ...kernels.backend.devices import Array
 
 #: Peers with C-contiguous arrays. Between two ranks, arrays arrive in the order listed.
 Messages = Sequence[tuple[int, Array]]

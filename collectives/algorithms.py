@@ -16,7 +16,7 @@ from ..kernels.loops.states import Combine, alone
 from ..kernels.reduce.dispatch import reducer_for
 from ..kernels.reduce.reducer import NO_DIGITS, Reducer, Tally
 from .group import Group
-from .transport import PAYLOAD_BYTES
+from .transports.base import PAYLOAD_BYTES
 
 # A round of `reduce_pieces` works on about this many bytes, which then stay in the CPU's cache.
 _CPU_ROUND_BYTES = 1 << 20

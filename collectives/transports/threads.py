@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .errors import RankGoneError
-from .group import Group
-from .transport import GOODBYE, Messages, Transport
+from ..errors import RankGoneError
+from ..group import Group
+from ..world import simulated_world
+from .base import GOODBYE, Messages, Transport
 from .waiting import LongWait
-from .world import simulated_world
 
 Result = TypeVar("Result")
 

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Collection
 from pathlib import Path
 
-from ..collectives.errors import users_line
+from ...collectives.errors import users_line
 from .output import Output, Printed
 
 _CLOCKS = re.compile(r"\btime(?:_ns)?\(|perf_counter|monotonic|process_time|Wtime|elapsed|timer", re.IGNORECASE)

@@ -20,8 +20,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
-from ..files import CHECKPOINT_MAGIC
-from ..kernels.compiler.cache import digest
+from ...files import CHECKPOINT_MAGIC
+from ...kernels.compiler.cache import digest
 
 _own_work = threading.local()
 _SMALL_FILE_BYTES = 1 << 20

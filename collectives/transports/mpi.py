@@ -13,13 +13,13 @@ from typing import Any, NoReturn, cast
 import numpy as np
 from mpi4py import MPI
 
-from ..kernels.backend.devices import module_for
-from .errors import CollectiveError, RankGoneError, users_line
-from .group import Group
+from ...kernels.backend.devices import module_for
+from ..errors import CollectiveError, RankGoneError, users_line
+from ..group import Group
+from ..world import running_mpi
+from .base import GOODBYE, HEADER_BYTES, PAYLOAD_BYTES, Messages, Transport, partners
 from .name_service import announce_the_end, has_ended
-from .transport import GOODBYE, HEADER_BYTES, PAYLOAD_BYTES, Messages, Transport, partners
 from .waiting import LongWait, report_a_slow_exit
-from .world import running_mpi
 
 _NOTE_TAG, _DATA_TAG = 0, 1
 # Some MPI libraries count bytes in 32 bits.

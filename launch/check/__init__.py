@@ -1,0 +1,1 @@
+"""`spmd check`: traces runs of a script, and finds where they part."""
