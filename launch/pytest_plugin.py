@@ -15,7 +15,7 @@ from ..collectives import CollectiveError, simulate
 from ..collectives.ending import end_the_job
 from ..collectives.errors import RankGoneError
 from ..collectives.world import group_for
-from ..mesh import Mesh
+from ..core.mesh import Mesh
 from .check.checker import Checker
 from .check.report import DIVERGED, Setup
 from .check.tracer import Orders, orders_from_environment, tracing

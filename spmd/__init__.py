@@ -1,31 +1,33 @@
 """Sharded NumPy and CuPy arrays with the same bits on any number of ranks, any layout, CPU or GPU."""
 
 # Importing a module registers its operations.
-from . import extremes, quantiles, random, rules, scans, scattering  # noqa: F401
-from .accumulator import Accumulator
-from .array import ShardedArray
-from .checkpoints import load_checkpoint, save_checkpoint
+from . import random, rules
 from .collectives import CollectiveError, Communicator, simulate
 from .collectives.ending import watch_for_the_end
-from .creation import arange, empty, full, linspace, ones, zeros
-from .distribution import distribute, from_local
-from .files import load, save
-from .fusing import kernel
-from .guarantees import require
-from .indexing import take
-from .inspection import fingerprint, print, record
+from .core.array import ShardedArray
+from .core.guarantees import require
+from .core.mesh import Mesh
+from .core.pending import resolve
+from .core.streams import policy, synchronize
+from .debug.inspection import fingerprint, print, record
+from .debug.pictures import log_collectives, visualize
+from .io.checkpoints import load_checkpoint, save_checkpoint
+from .io.distribution import distribute, from_local
+from .io.npy import load, save
+from .io.store import store
 from .kernels.backend.float_modes import GuaranteeError
 from .kernels.frontend.expressions import global_index
 from .kernels.frontend.values import KernelError
-from .local import local_map
-from .mesh import Mesh
-from .pending import resolve
-from .pictures import log_collectives, visualize
-from .policies import policy, synchronize
+from .ops import cumulative as scans
+from .ops import extremes, quantiles, scattering  # noqa: F401
+from .ops.accumulator import Accumulator
+from .ops.creation import arange, empty, full, linspace, ones, zeros
+from .ops.indexing import take
+from .ops.local_map import local_map
+from .ops.shifting import halo
+from .ops.statistics import nanaverage, reduction_grad
+from .ops.user_kernels import kernel
 from .rules import Partial, Replicate, Shard
-from .shifting import halo
-from .statistics import nanaverage, reduction_grad
-from .storing import store
 
 __all__ = [
     "Accumulator",

@@ -10,7 +10,7 @@ from oracles import assert_same_bits, values
 
 import spmd
 from spmd import Shard
-from spmd.advice import ADVICE
+from spmd.core.advice import ADVICE
 
 FLOATS, INTEGERS = values(0, (5, 5), np.float64), np.arange(25).reshape(5, 5) * 7 % 11
 TABLE = np.arange(0, 12, 3)

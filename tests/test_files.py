@@ -25,9 +25,9 @@ dtypes = st.sampled_from([bool, np.int8, np.uint64, np.float16, np.float64, np.c
 @pytest.fixture(params=["usual", "tiny slabs"])
 def slabs(request, monkeypatch):
     if request.param == "tiny slabs":
-        monkeypatch.setattr(spmd.storage, "_MANY_RUNS", 1)
-        monkeypatch.setattr(spmd.storage, "_SLAB_BYTES", 40)
-        monkeypatch.setattr(spmd.storage, "_PAGE_BYTES", 12)
+        monkeypatch.setattr(spmd.io.shared_file, "_MANY_RUNS", 1)
+        monkeypatch.setattr(spmd.io.shared_file, "_SLAB_BYTES", 40)
+        monkeypatch.setattr(spmd.io.shared_file, "_PAGE_BYTES", 12)
 
 
 @given(data=st.data(), shape=shapes(), seed=seeds, dtype=dtypes)
@@ -94,7 +94,7 @@ def test_other_files_are_refused_by_name_on_all_ranks(tmp_path, write, kind, cau
 
 @pytest.mark.parametrize("axis", [0, 1])
 def test_saving_and_loading_take_little_more_than_the_blocks(tmp_path, axis, monkeypatch):
-    monkeypatch.setattr(spmd.storage, "_SLAB_BYTES", 1 << 19)
+    monkeypatch.setattr(spmd.io.shared_file, "_SLAB_BYTES", 1 << 19)
 
     def on_rank():
         mesh = spmd.Mesh(device="cpu")
@@ -274,7 +274,7 @@ def test_variables_of_other_libraries(variable):
         spmd.store(-x, variable if mesh.rank == 1 else None, at=1)
         with pytest.raises(ValueError, match="cannot store"):
             spmd.store(x.T, variable, at=0)
-        with spmd.distribution.FILE_LIBRARY_LOCK:
+        with spmd.io.distribution.FILE_LIBRARY_LOCK:
             watched = Watched(variable)
         loaded = spmd.distribute(watched, mesh, [Shard(1), Shard(2)])
         assert watched.read == loaded.local.size

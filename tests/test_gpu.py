@@ -278,7 +278,7 @@ def test_cuda_tells_whether_the_user_has_chosen_a_gpu(tmp_path, start, chosen):
         {start}
         count = cupy.cuda.runtime.getDeviceCount
         with patch("cupy.cuda.Device"), patch("cupy.cuda.runtime.getDeviceCount", lambda: 4 + 0 * count()):
-            print(spmd.gpus._Gpus()._usual)
+            print(spmd.core.gpus._Gpus()._usual)
     """
     job = spmd_run(script(tmp_path, body), FLUX_JOB_SIZE="1", FLUX_TASK_RANK="0", FLUX_TASK_LOCAL_ID="3")
     assert job.stdout.strip() == chosen, job.stderr

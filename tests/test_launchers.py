@@ -208,11 +208,11 @@ class FourGpus:
 @pytest.mark.parametrize(("chosen", "expected"), [(None, 2), (0, 0), (3, 3)])
 def test_a_mesh_keeps_its_gpu(monkeypatch, chosen, expected):
     cuda = FourGpus()
-    monkeypatch.setattr(spmd.gpus, "module_for", lambda device: SimpleNamespace(cuda=cuda))
-    monkeypatch.setattr(spmd.gpus, "this_launch", lambda: SimpleNamespace(local_rank=6))
+    monkeypatch.setattr(spmd.core.gpus, "module_for", lambda device: SimpleNamespace(cuda=cuda))
+    monkeypatch.setattr(spmd.core.gpus, "this_launch", lambda: SimpleNamespace(local_rank=6))
     if chosen is not None:
         cuda.Device(chosen).use()
-    gpus, seen = spmd.gpus._Gpus(), []
+    gpus, seen = spmd.core.gpus._Gpus(), []
     array = SimpleNamespace(_mesh=SimpleNamespace(_gpu=gpus.for_a_new_mesh()))
 
     def operate(*arguments):

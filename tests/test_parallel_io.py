@@ -60,7 +60,7 @@ def x(request, world, monkeypatch):
     if request.param == "empty shards":
         return spmd.from_local(FIELD if world.rank == 1 else FIELD[:0], spmd.Mesh(), [Shard(0)])
     if request.param == "uneven turns":
-        monkeypatch.setattr("spmd.storing._STORED_AT_ONCE", 3)
+        monkeypatch.setattr("spmd.io.store._STORED_AT_ONCE", 3)
     placement = {"rows": Shard(0), "replicas": Replicate()}.get(request.param, Shard(1))
     return spmd.distribute(FIELD, placements=[placement])
 

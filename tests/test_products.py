@@ -52,8 +52,8 @@ def test_norms(data, shape, seed, kind, dtype, keepdims):
 @pytest.fixture(params=["exact dots", "BLAS"])
 def either_path(request, monkeypatch):
     if request.param == "BLAS":
-        monkeypatch.setattr(spmd.products, "_FEW_PRODUCTS", -1)
-        monkeypatch.setattr(spmd.products, "_SHORT_SIDE", -1)
+        monkeypatch.setattr(spmd.ops.products, "_FEW_PRODUCTS", -1)
+        monkeypatch.setattr(spmd.ops.products, "_SHORT_SIDE", -1)
 
 
 @given(data=st.data(), batch=shapes(0, 2, 0, 3), sides=shapes(3, 3), seed=seeds, kind=kinds, dtype=inexact)

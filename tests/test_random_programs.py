@@ -11,12 +11,14 @@ from layouts import REAL_RANKS
 from programs import Program
 
 import spmd
-from spmd import products, reducing, reductions, scans, shaping, ufuncs
 from spmd.collectives import algorithms as merging
+from spmd.engine import reduces as reducing
 from spmd.kernels.backend import threads
 from spmd.kernels.loops import mapping, operands, states
 from spmd.kernels.reduce import dispatch as reducers
 from spmd.kernels.reduce import sums as exact
+from spmd.ops import cumulative as scans
+from spmd.ops import products, reductions, shaping, ufuncs
 
 QUICK_COUNT = 15 if REAL_RANKS else 120
 # Each dtype has kernels of its own to compile.

@@ -13,7 +13,7 @@ from layouts import layouts, meshes, on_mesh, shard
 from oracles import assert_same_bits
 
 import spmd
-from spmd.distribution import FILE_LIBRARY_LOCK
+from spmd.io.distribution import FILE_LIBRARY_LOCK
 
 h5py = pytest.importorskip("h5py")
 FIELD = np.arange(1.0, 37.0).reshape(9, 4)
@@ -138,7 +138,7 @@ def test_values_that_are_missing_already_are_kept(netcdf):
     ],
 )
 def test_what_netcdf_cannot_hold_is_refused_before_any_write(netcdf, monkeypatch, dtype, options, value, cause):
-    monkeypatch.setattr("spmd.storing._STORED_AT_ONCE", 1, raising=False)
+    monkeypatch.setattr("spmd.io.store._STORED_AT_ONCE", 1, raising=False)
     variable = netcdf(dtype, **options)
     variable[:] = 5
     refused(np.array([1, 2, value]), lambda rank: variable, cause)
@@ -278,7 +278,7 @@ def check_part(data, shape, at, variable_of):
 
 @given(data=st.data(), place=places(), limit=st.sampled_from([1, 7, 1000]))
 def test_at_is_an_index_and_each_zarr_chunk_is_written_once(zarr, monkeypatch, data, place, limit):
-    monkeypatch.setattr("spmd.storing._STORED_AT_ONCE", limit, raising=False)
+    monkeypatch.setattr("spmd.io.store._STORED_AT_ONCE", limit, raising=False)
     (shape, chunks, at), written = place, []
 
     class Contents(dict):
@@ -332,7 +332,7 @@ def test_bad_indices_are_refused(hdf5):
 
 
 def test_checking_and_writing_take_little_memory(hdf5, monkeypatch):
-    monkeypatch.setattr("spmd.storing._STORED_AT_ONCE", 1 << 14)
+    monkeypatch.setattr("spmd.io.store._STORED_AT_ONCE", 1 << 14)
     dataset = hdf5.create_dataset("v", (1000, 1000), "i2", chunks=(1000, 10))
     x = spmd.ones((1000, 1000), mesh=spmd.Mesh(device="cpu"))
     tracemalloc.start()

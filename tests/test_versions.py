@@ -110,7 +110,7 @@ def test_of_two_saves_to_one_path_the_last_wins(tmp_path, monkeypatch, form):
 def test_only_abandoned_partial_files_are_removed(tmp_path):
     with subprocess.Popen(["true"]) as ended:
         pass
-    here, there, token = spmd.versions._host(), "0" * 16, "f" * 16
+    here, there, token = spmd.io.versions._host(), "0" * 16, "f" * 16
     kept = [f".a.{here}-{os.getpid()}-{token}.partial", f".a.{there}-{ended.pid}-{token}.partial", ".a.own.partial"]
     old = [f".a.{there}-1-{token}.partial", f".a.{token}.partial"]
     for name in (*kept, *old, f".a.{here}-{ended.pid}-{token}.partial"):

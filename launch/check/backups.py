@@ -20,7 +20,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
-from ...files import CHECKPOINT_MAGIC
+from ...io.npy import CHECKPOINT_MAGIC
 from ...kernels.compiler.cache import digest
 
 _own_work = threading.local()

@@ -16,19 +16,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...array import ShardedArray
 from ...collectives.entry import HOOKS, Operation
 from ...collectives.errors import users_line
 from ...collectives.group import Group
 from ...collectives.world import group_for, simulated_world
-from ...inspection import parts_of_value, rows_by_id
+from ...core.array import ShardedArray
+from ...core.mesh import Mesh
+from ...core.pending import SETTLED_HOOKS
+from ...core.read_only import ReadOnlyBlock
+from ...debug.inspection import parts_of_value, rows_by_id
 from ...kernels.backend.devices import Array, as_plain_array, on_gpu, to_host
 from ...kernels.reduce.fingerprint import block_hash, rows_hash
-from ...mesh import Mesh
-from ...pending import SETTLED_HOOKS
-from ...read_only import ReadOnlyBlock
+from ...random.stream import Stream
 from ...rules import Layout, Shard
-from ...streams import Stream
 from .backups import Keeper, identity_of, keepers, unwatched, watch_files
 from .capture import capture_output
 from .strands import Strand, current_strand, follow, follow_new_threads, following

@@ -1,0 +1,1 @@
+"""The sharded array and the mesh. Only this package touches their private state."""

@@ -1,0 +1,173 @@
+"""Looking at values without gathering them."""
+
+from __future__ import annotations
+
+import builtins
+import hashlib
+import io
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..collectives.group import Group
+from ..collectives.world import group_for
+from ..core.array import ShardedArray
+from ..core.pending import resolve
+from ..engine.moves import layout_of, moved
+from ..engine.specs import operation
+from ..kernels.backend.devices import Array, as_plain_array, checked_dtype, module_of, on_gpu, to_module
+from ..kernels.reduce.fingerprint import block_hash, rows_hash
+from ..random.stream import Stream
+from ..rules import Layout, Shard
+
+
+def rows_by_id(x: Any, ids: Any) -> tuple[Array, Array]:
+    """Whole rows that only this rank counts, and their ids."""
+    if type(x) is not ShardedArray:
+        x, ids = as_plain_array(x), as_plain_array(ids)
+    elif type(ids) is not ShardedArray:
+        raise TypeError("the ids of a sharded array must be a sharded array too")
+    if not x.ndim or ids.shape != x.shape[:1] or (ids.size and ids.dtype.kind not in "iu"):
+        raise ValueError(f"ids needs an integer for each row of shape {x.shape}: got {ids.dtype} {ids.shape}")
+    checked_dtype(x.dtype)
+    if type(x) is not ShardedArray:
+        return x, to_module(ids, module_of(x))
+    layout = layout_of(x).with_placements([Shard(0)] * x._mesh.ndim)
+    return moved(x, layout)._block, moved(ids, layout.with_axes([0]))._block
+
+
+def _as_numbers(value: Any) -> Array | None:
+    """None for a value that NumPy does not take for one array of numbers."""
+    if type(value) is ShardedArray or on_gpu(value):
+        return value
+    try:
+        array = as_plain_array(value)
+    except (TypeError, ValueError):
+        if isinstance(value, list | tuple):  # Ragged, or made of sharded arrays.
+            return None
+        raise
+    return array if array.dtype.kind in "biufcmM" else None
+
+
+def parts_of_value(value: Any, path: str = "value") -> Iterator[tuple[str, Array | str]]:
+    """What a nested value is compared by: arrays, and text for all else. The order of a dict does not count."""
+    if isinstance(value, Mapping):
+        items = sorted(((repr(key), item) for key, item in value.items()), key=lambda each: each[0])
+        yield path, f"a dict of {', '.join(key for key, _ in items)}"
+        for key, item in items:
+            yield from parts_of_value(item, f"{path}[{key}]")
+    elif (array := _as_numbers(value)) is not None:
+        yield path, array
+    elif isinstance(value, list | tuple):
+        yield path, f"a sequence of {len(value)}"
+        for index, item in enumerate(value):
+            yield from parts_of_value(item, f"{path}[{index}]")
+    elif isinstance(value, np.ndarray | np.generic):
+        yield from parts_of_value(value.tolist(), path)
+    elif value is None or isinstance(value, str | bytes | int | Stream):
+        yield path, repr(value)
+    else:
+        raise TypeError(
+            f"{path} is a {type(value).__name__}, which cannot be compared: use arrays, numbers, strings, bytes, "
+            "None, and lists, tuples and dicts of them"
+        )
+
+
+def _digits(text: str) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+
+
+@operation(waits=True)
+def fingerprint(x: Any, ids: Any = None) -> str:
+    """16 hex digits that stand for the shape, the dtype, and each value at its position.
+
+    For a sharded array this is a collective; a plain array with the same values gives the same digits. With
+    `ids`, row i counts as standing at `ids[i]`, and a plain `x` holds this rank's rows of the job's. Dicts, lists
+    and tuples may be nested, and may also hold strings, bytes and None.
+    """
+    parts = list(parts_of_value(x))
+    if not isinstance(parts[0][1], str):
+        return _array_fingerprint(parts[0][1], ids)
+    return _digits(
+        repr([(path, part if isinstance(part, str) else _array_fingerprint(part, ids)) for path, part in parts])
+    )
+
+
+def _array_fingerprint(x: Array, ids: Any) -> str:
+    group = x._mesh._group if type(x) is ShardedArray else group_for() if ids is not None else Group(None)
+    if ids is not None:
+        x, ids = rows_by_id(x, ids)
+        own = [rows_hash(x, ids), len(x)]
+        call = f"the fingerprint of {x.dtype.name} rows of shape {x.shape[1:]}"
+    elif type(x) is ShardedArray:
+        is_first = not any(x._mesh.coords[axis] for axis in layout_of(x).replicated_axes)
+        own = [block_hash(x._block, x.shape, x.local_slices) if is_first else 0, 0]
+        call = f"the fingerprint of {x.dtype.name} in {x._layout}"
+    else:
+        call = checked_dtype(x.dtype).name
+        own = [block_hash(x, x.shape, tuple(slice(0, length) for length in x.shape)), 0]
+    total, rows = group.agree(call, [(np.array(own, np.uint64), np.add)])[0].tolist()
+    shape = x.shape if ids is None else (rows, *x.shape[1:])
+    return _digits(f"{x.dtype.name} {shape} {total}")
+
+
+@operation(rule="none")
+def record(name: str, x: Any, ids: Any = None) -> None:
+    """Names a value for `spmd check` to compare. It does nothing in other runs, and leaves a result pending.
+
+    A plain `x` must be the same on all ranks that record it, unless it holds this rank's rows, with their `ids`.
+    It may be nested, as for `fingerprint`.
+    """
+    if not isinstance(name, str):
+        raise TypeError(f"record takes a name first, then the value: got {type(name).__name__}")
+
+
+class _Shown:
+    """The text of an array's values. Only the elements that NumPy would show are sent."""
+
+    def __init__(self, x: ShardedArray) -> None:
+        options = np.get_printoptions()
+        if x.size <= options["threshold"]:
+            self.text = str(x.gather(root=0))
+            return
+        edge = options["edgeitems"]
+        # One more than the edges, for NumPy to leave out.
+        shown = [
+            np.r_[: edge + 1, length - edge : length] if length > 2 * edge else np.arange(length) for length in x.shape
+        ]
+        cuts = [np.searchsorted(indices, old).tolist() for indices, old in zip(shown, x._layout.cuts)]
+        layout = Layout([len(indices) for indices in shown], x._mesh.shape, x.placements, cuts)
+        own = [indices[new] - old.start for indices, new, old in zip(shown, layout.box(x._mesh.rank), x.local_slices)]
+        corners = ShardedArray(x._mesh, layout, x._block[x._mesh._xp.ix_(*own)])
+        with np.printoptions(threshold=0):
+            self.text = str(corners.gather(root=0))
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def _sharded_in(value: Any) -> Iterator[ShardedArray]:
+    if isinstance(value, ShardedArray):
+        yield value
+    elif type(value) in (list, tuple, dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _sharded_in(item)
+
+
+def _with_values(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _with_values(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_with_values, value))
+    return _Shown(value) if isinstance(value, ShardedArray) else value
+
+
+def print(*values: Any, **options: Any) -> None:
+    """Python's `print`, once for the job. All ranks call it, and sharded arrays show their values."""
+    arrays = resolve(*_sharded_in(values))
+    shown = _with_values(values)
+    if (arrays[0]._mesh.rank if arrays else group_for().rank) == 0:
+        # One write, so that no other rank's output lands inside the line.
+        builtins.print(*shown, **{**options, "file": (text := io.StringIO())})
+        builtins.print(text.getvalue(), end="", file=options.get("file"), flush=True)

@@ -1,0 +1,1 @@
+"""The specs of operations, and the five primitives that run them: map, reduce, scan, move and route."""

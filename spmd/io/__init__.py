@@ -1,0 +1,1 @@
+"""Arrays from and to the ranks' own data, files and checkpoints."""

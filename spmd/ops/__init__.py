@@ -1,0 +1,1 @@
+"""The operations, in one module for each family of NumPy's functions."""

@@ -1,0 +1,182 @@
+"""Maxima and minima, and where they are."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from ..core.advice import unsupported
+from ..core.array import ShardedArray
+from ..core.pending import with_value
+from ..engine.moves import layout_of
+from ..engine.operands import as_element
+from ..engine.reduces import checked_axes, reduce
+from ..engine.specs import operation
+from ..kernels.loops.operands import Axes
+from ..kernels.reduce.dispatch import reducer_for
+from ..kernels.reduce.extremes import Extreme, arg_extreme
+from ..kernels.reduce.reducer import Reducer
+from ..rules import Layout, catalog, infer
+from .axes import from_parts
+from .reductions import over_rows, with_mask
+from .ufuncs import written_to
+
+
+@lru_cache(maxsize=1024)
+def _reducer(op: str, dtype: np.dtype, axes: Axes, skips_nan: bool) -> Reducer:
+    if skips_nan and dtype.kind == "f":
+        return Extreme(dtype, axes, op == "max", skips_nan)
+    return reducer_for(op, dtype, dtype, axes)
+
+
+def _complex_extreme(op: str, a: ShardedArray, axes: Axes, keepdims: bool) -> ShardedArray:
+    """By the real part, then the imaginary one."""
+    has_nan = np.isnan(a)
+    real = np.where(has_nan, np.nan, a.real)
+    is_best = (real == _extreme(op, real, axes, None, True)) | has_nan
+    imag = np.where(is_best, np.where(has_nan, np.nan, a.imag), -np.inf if op == "max" else np.inf)
+    return from_parts(_extreme(op, real, axes, None, keepdims), _extreme(op, imag, axes, None, keepdims))
+
+
+def _extreme(
+    op: str,
+    a: Any,
+    axis: Any,
+    out: Any,
+    keepdims: bool,
+    initial: Any = None,
+    where: Any = True,
+    skips_nan: bool = False,
+) -> ShardedArray:
+    a, mask = with_mask(a, where)
+    axes, is_complex = checked_axes(axis, a.ndim), a.dtype.kind == "c"
+    is_empty = 0 in a.shape and not all(a.shape[axis] for axis in axes)
+    if initial is None and is_empty:
+        raise ValueError(f"zero-size array to reduction operation {op}imum which has no identity")
+    if initial is None and mask is not True:
+        raise ValueError(f"reduction operation '{op}imum' has no identity: to use a where mask, give initial=")
+    if is_complex and (skips_nan or initial is not None):
+        raise unsupported(f"a complex {op} with initial= or without its NaNs")
+    if is_complex:
+        return written_to(out, _complex_extreme(op, a, axes, keepdims))
+    if initial is not None:
+        initial = as_element(initial, a.dtype)
+    if mask is not True:
+        a = np.where(mask, a, initial)
+    result: Any = reduce(op, op, _reducer(op, a.dtype, axes, skips_nan), keepdims, a)
+    if initial is not None:
+        better = getattr(np, f"f{op}" if skips_nan else f"{op}imum")
+        result = np.full_like(result, initial) if is_empty else better(result, initial)
+    return result if out is None else written_to(out, result)
+
+
+@operation(np.max, np.amax, (np.maximum, "reduce"), rule=over_rows("max"))
+def max_(
+    a: Any, axis: Any = None, out: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
+) -> Any:
+    return _extreme("max", a, axis, out, keepdims, initial, where)
+
+
+@operation(np.min, np.amin, (np.minimum, "reduce"), rule=over_rows("min"))
+def min_(
+    a: Any, axis: Any = None, out: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
+) -> Any:
+    return _extreme("min", a, axis, out, keepdims, initial, where)
+
+
+@operation(np.nanmax, (np.fmax, "reduce"), rule=over_rows("max"))
+def nanmax(
+    a: Any, axis: Any = None, out: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
+) -> Any:
+    return _extreme("max", a, axis, out, keepdims, initial, where, skips_nan=True)
+
+
+@operation(np.nanmin, (np.fmin, "reduce"), rule=over_rows("min"))
+def nanmin(
+    a: Any, axis: Any = None, out: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
+) -> Any:
+    return _extreme("min", a, axis, out, keepdims, initial, where, skips_nan=True)
+
+
+@operation(np.ptp)
+def ptp(a: ShardedArray, axis: Any = None, out: Any = None, keepdims: bool = False) -> ShardedArray:
+    return written_to(out, max_(a, axis, None, keepdims) - min_(a, axis, None, keepdims))
+
+
+@lru_cache(maxsize=1024)
+def _candidates(layout: Layout, axes: Axes) -> Layout:
+    """One for each piece of `axes` that has elements."""
+    return layout.with_cuts({axis: np.cumsum([0, *(np.diff(layout.cuts[axis]) > 0)]).tolist() for axis in axes})
+
+
+def _own_best(op: str, a: ShardedArray, axes: Axes, with_values: bool) -> tuple[Any, Any]:
+    """The global index along `axes`, which are one or all, of the block's first extreme; and its value."""
+    block, xp, box = a._block, a._mesh._xp, a.local_slices
+    if len(axes) == 1:
+        found = arg_extreme(block, axes[0], op == "max")
+        values = xp.take_along_axis(block, xp.expand_dims(found, axes[0]), axes[0]) if with_values else None
+        return found + box[axes[0]].start if box[axes[0]].start else found, values
+    flat = block.reshape(-1)
+    rest = found = arg_extreme(flat, 0, op == "max")
+    if block.shape[1:] == a.shape[1:]:
+        position = found + box[0].start * prod(a.shape[1:]) if a.ndim and box[0].start else found
+    else:
+        position = 0
+        for axis in reversed(axes):
+            rest, index = divmod(rest, block.shape[axis])
+            position = position + (index + box[axis].start) * prod(a.shape[axis + 1 :])
+    return position, flat[found[None]] if with_values else None
+
+
+def _arg_extreme(op: str, a: ShardedArray, axis: Any, out: Any, keepdims: bool) -> ShardedArray:
+    axes = checked_axes(None if axis is None or not a.ndim else normalize_axis_index(axis, a.ndim), a.ndim)
+    if not all(a.shape[axis] for axis in axes):
+        raise ValueError(f"attempt to get arg{op} of an empty sequence")
+    if a.dtype.kind == "c":
+        a, op = (a == _complex_extreme(op, a, axes, True)) | np.isnan(a), "max"
+    mesh, layout = a._mesh, _candidates(layout_of(a), axes)
+    shape, xp = layout.block_shape(mesh.rank), mesh._xp
+    contested = any(len(layout.cuts[axis]) > 2 for axis in axes)
+    if a._block.size:
+        indices, values = _own_best(op, a, axes, contested)
+    else:
+        indices, values = xp.empty(shape, np.intp), xp.empty(shape, a.dtype)
+    if not contested:
+        output = infer(catalog.reduction("min", (a.ndim,), axes, keepdims), layout).output
+        return written_to(out, with_value(mesh, output, xp.asarray(indices).reshape(output.block_shape(mesh.rank))))
+    indices, values = (ShardedArray(mesh, layout, xp.asarray(each).reshape(shape)) for each in (indices, values))
+    is_best = (values == _extreme(op, values, axes, None, True)) | (values != values)
+    return _extreme("min", np.where(is_best, indices, a.size), axes, out, keepdims)
+
+
+@operation(np.argmax)
+def argmax(a: ShardedArray, axis: Any = None, out: Any = None, *, keepdims: bool = False) -> ShardedArray:
+    return _arg_extreme("max", a, axis, out, keepdims)
+
+
+@operation(np.argmin)
+def argmin(a: ShardedArray, axis: Any = None, out: Any = None, *, keepdims: bool = False) -> ShardedArray:
+    return _arg_extreme("min", a, axis, out, keepdims)
+
+
+def _without_nan(a: ShardedArray, axis: Any, worst: float) -> Any:
+    if a.dtype.kind not in "fc" or not a.size:
+        return a
+    is_nan: Any = np.isnan(a)
+    if is_nan.all(axis).any():
+        raise ValueError("All-NaN slice encountered")
+    return np.where(is_nan, worst, a)
+
+
+@operation(np.nanargmax, waits=True)
+def nanargmax(a: ShardedArray, axis: Any = None, out: Any = None, *, keepdims: bool = False) -> ShardedArray:
+    return _arg_extreme("max", _without_nan(a, axis, -np.inf), axis, out, keepdims)
+
+
+@operation(np.nanargmin, waits=True)
+def nanargmin(a: ShardedArray, axis: Any = None, out: Any = None, *, keepdims: bool = False) -> ShardedArray:
+    return _arg_extreme("min", _without_nan(a, axis, np.inf), axis, out, keepdims)

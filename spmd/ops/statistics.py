@@ -1,0 +1,179 @@
+"""Variances and weighted means, as short formulas over exact sums."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from ..core.array import ShardedArray
+from ..core.pending import resolve
+from ..engine.operands import all_sharded, as_sharded
+from ..engine.reduces import checked_axes, exact_sum
+from ..engine.specs import operation
+from ..kernels.reduce import terms
+from .axes import expand_dims, parts_of, squeeze
+from .creation import full_like
+from .elementwise import where as choose
+from .products import contract
+from .reductions import counted, mean, mean_dtype, nanmean, numbers_in, result_dtype, sum_, with_mask
+from .ufuncs import written_to
+
+
+def _variance(
+    a: Any, axis: Any, dtype: Any, out: Any, ddof: Any, keepdims: bool, skips_nan: bool, *,
+    where: Any = True, mean: Any = None, correction: Any = None,
+) -> ShardedArray:  # fmt: skip
+    """The exact sum of `(a - mean)**2`, each rounded as NumPy rounds it, over `n - ddof`."""
+    if correction is not None and ddof:
+        raise ValueError("ddof and correction can't be provided simultaneously.")
+    ddof = ddof if correction is None else correction
+    a, mask = with_mask(a, where)
+    axes, asked = checked_axes(axis, a.ndim), result_dtype(mean_dtype(a.dtype), dtype, out)
+    if asked.kind not in "fc":
+        raise TypeError(f"a variance needs a float dtype, not {asked}")
+    has_nan = a.dtype.kind in "fc"
+    a = a.astype(np.result_type(mean_dtype(a.dtype), asked), copy=False)
+    working = terms.loaded_as(a.dtype)
+    fused = skips_nan and mask is True and a.dtype.kind == "f"
+    mask = numbers_in(a, mask) if skips_nan else mask
+    count = counted(a, mask, axes, keepdims)
+    if mean is not None:
+        centre = as_sharded(a._mesh, mean).astype(working, copy=False)
+    elif fused:
+        divisor = count if keepdims else expand_dims(count, axes)
+        centre = exact_sum("mean", terms.of_floats(terms.unless_nan, a.dtype), working, axes, True, a, divisor=divisor)
+    else:
+        centre = np.mean(a, axes, working, keepdims=True, where=mask)
+    if mask is not True and not fused:
+        a = np.where(mask, a, centre)
+    is_whole = float(ddof).is_integer()
+    freedom = count - (int(ddof) if is_whole else ddof)
+    # With no freedom left NumPy divides by zero, which gives Inf, but its `nanvar` of floats gives NaN.
+    may_be_infinite = ddof > 0 and not (skips_nan and has_nan) and (type(count) is ShardedArray or freedom <= 0)
+    divisor = freedom if is_whole else None
+    if is_whole and may_be_infinite:
+        divisor = np.maximum(freedom, 1) if type(count) is ShardedArray else 1
+    value = terms.squared_deviation_unless_nan if fused else terms.squared_deviation
+    term, real = terms.of_floats(value, np.finfo(working).dtype, 2, narrow=False), np.finfo(asked).dtype
+    if a.dtype.kind == "c":
+        divisor = expand_dims(divisor, a.ndim) if keepdims and type(divisor) is ShardedArray else divisor
+        total = exact_sum("var", term, real, (*axes, a.ndim), keepdims, parts_of(a), parts_of(centre), divisor=divisor)
+        total = squeeze(total, -1) if keepdims else total
+    else:
+        total = exact_sum("var", term, real, axes, keepdims, a, centre, divisor=divisor)
+    if is_whole and not may_be_infinite:
+        return total
+    kept = 1 if is_whole else freedom
+    with np.errstate(all="ignore"):
+        return (total / np.where(freedom > 0, kept, 0.0 if may_be_infinite else np.nan)).astype(real)
+
+
+@operation(np.var)
+def var(
+    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, ddof: Any = 0, keepdims: bool = False, **options: Any
+) -> ShardedArray:
+    return written_to(out, _variance(a, axis, dtype, out, ddof, keepdims, False, **options))
+
+
+@operation(np.nanvar)
+def nanvar(
+    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, ddof: Any = 0, keepdims: bool = False, **options: Any
+) -> ShardedArray:
+    return written_to(out, _variance(a, axis, dtype, out, ddof, keepdims, True, **options))
+
+
+@operation(np.std)
+def std(
+    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, ddof: Any = 0, keepdims: bool = False, **options: Any
+) -> ShardedArray:
+    return written_to(out, np.sqrt(_variance(a, axis, dtype, out, ddof, keepdims, False, **options)))
+
+
+@operation(np.nanstd)
+def nanstd(
+    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, ddof: Any = 0, keepdims: bool = False, **options: Any
+) -> ShardedArray:
+    return written_to(out, np.sqrt(_variance(a, axis, dtype, out, ddof, keepdims, True, **options)))
+
+
+def _aligned_weights(a: ShardedArray, weights: ShardedArray, axis: Any) -> ShardedArray:
+    """Weights along `axis` alone, with a's number of axes."""
+    if axis is None:
+        raise TypeError("Axis must be specified when shapes of a and weights differ.")
+    axes = normalize_axis_tuple(axis, a.ndim)
+    if weights.shape != tuple(a.shape[each] for each in axes):
+        raise ValueError("Shape of weights must be consistent with shape of a along specified axis.")
+    return expand_dims(weights.transpose(np.argsort(axes)), [each for each in range(a.ndim) if each not in axes])
+
+
+def _average_dtype(a: ShardedArray, weights: ShardedArray) -> np.dtype:
+    return np.result_type(mean_dtype(a.dtype), weights.dtype)
+
+
+@operation(np.average, waits=True)
+def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False) -> Any:
+    """`sum(a * weights) / sum(weights)`: both sums are exact and rounded once, then divided."""
+    if weights is None:
+        result = mean(a, axis, keepdims=keepdims)
+        return (
+            (result, np.full_like(result, counted(a, True, checked_axes(axis, a.ndim), keepdims)))
+            if returned
+            else result
+        )
+    a, weights = all_sharded(a, weights)
+    if weights.shape != a.shape:
+        weights = _aligned_weights(a, weights, axis)
+    axes, dtype = checked_axes(axis, a.ndim), _average_dtype(a, weights)
+    weighted, total = resolve(contract(a, weights, axes, keepdims, dtype), sum_(weights, axes, dtype, None, keepdims))
+    if not total.all():
+        raise ZeroDivisionError("Weights sum to zero, can't be normalized")
+    result = weighted / total
+    return (result, np.full_like(result, total)) if returned else result
+
+
+@operation()
+def nanaverage(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> ShardedArray:
+    """A weighted mean of the elements of `a` that are not NaN; NaN where there are none.
+
+    The weights broadcast against `a`, or have the shape of `axis` alone as in `np.average`.
+    """
+    if weights is None:
+        return nanmean(all_sharded(a)[0], axis, keepdims=keepdims)
+    a, weights = all_sharded(a, weights)
+    axes, dtype = checked_axes(axis, a.ndim), _average_dtype(a, weights)
+    if axis is not None and weights.ndim == len(axes) < a.ndim:
+        weights = _aligned_weights(a, weights, axis)
+    if np.broadcast_shapes(a.shape, weights.shape) != a.shape:
+        raise ValueError(f"weights of shape {weights.shape} do not broadcast to shape {a.shape}")
+    if dtype.kind == "c":
+        a, weights = (choose(a == a, each, 0) for each in (a, weights))
+        weighted = contract(a, weights, axes, keepdims, dtype)
+        return weighted / sum_(weights, axes, dtype, None, keepdims)
+    weighted = exact_sum("nanaverage", terms.products_unless_nan(dtype), dtype, axes, keepdims, a, weights)
+    counting = terms.of_floats(terms.weight_unless_nan, dtype, 2)
+    return weighted / exact_sum("the weights' sum", counting, dtype, axes, keepdims, a, weights)
+
+
+@operation()
+def reduction_grad(op: str, x: ShardedArray, out_grad: Any, axis: Any = None, keepdims: bool = False) -> ShardedArray:
+    """The gradient of `x.sum`, `x.mean`, `x.max` or `x.min`, in x's layout. Equal extremes share theirs evenly."""
+    if op not in ("sum", "mean", "max", "min"):
+        raise ValueError(f"op must be 'sum', 'mean', 'max' or 'min', not {op!r}")
+    x, gradient = all_sharded(x, out_grad)
+    axes = checked_axes(axis, x.ndim)
+    shape = tuple(1 if each in axes else n for each, n in enumerate(x.shape) if keepdims or each not in axes)
+    if gradient.ndim and gradient.shape != shape:
+        raise ValueError(f"out_grad has shape {gradient.shape}, but the result of {op} has shape {shape}")
+    dtype = (
+        mean_dtype(x.dtype) if type(out_grad) in (int, float) else np.result_type(mean_dtype(x.dtype), gradient.dtype)
+    )
+    gradient = gradient.astype(dtype, copy=False)
+    gradient = expand_dims(gradient, axes) if gradient.ndim and not keepdims else gradient
+    if op == "mean":
+        gradient = gradient / counted(x, True, axes, True)
+    elif op != "sum":
+        is_extreme = (x == getattr(x, op)(axes, keepdims=True)) | (x != x)
+        gradient = choose(is_extreme, gradient / is_extreme.sum(axes, keepdims=True).astype(dtype), 0)
+    return full_like(x, gradient, dtype)

@@ -1,0 +1,128 @@
+"""Where a draw's values go: a sharded array, a rank's plain array, chosen elements, or one scalar."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from ..core.array import ShardedArray
+from ..core.mesh import Mesh
+from ..engine.operands import Operand, blocks_in, inferred, mesh_of
+from ..kernels.backend.devices import Array, as_plain_operand, module_of, to_module
+from ..kernels.loops.mapping import Counter, run_map
+from ..kernels.math.ufuncs import as_loop_operand
+from ..kernels.random import draws
+from ..kernels.random.philox import Key
+from ..kernels.random.samplers import Sampler
+from ..ops.creation import Placements, checked_shape, created, new_layout
+from ..rules import Layout, catalog
+
+
+def _checked_ids(ids: Any, count: int) -> Array:
+    if type(ids) is not ShardedArray:
+        ids = as_plain_operand(ids)
+    if ids.size and ids.dtype.kind not in "iu":
+        raise TypeError(f"at= takes integer positions, not {ids.dtype}")
+    for end in (int(ids.min()), int(ids.max())) if ids.size else ():
+        if not 0 <= end < count:
+            raise IndexError(f"at= has position {end}, which is out of bounds for size {count}")
+    return ids.astype(np.int64, copy=False)
+
+
+class Target:
+    """From the arguments that all draws share. `owner` is the mesh of a per-rank stream."""
+
+    def __init__(
+        self,
+        owner: Mesh | None,
+        size: Any,
+        parameters: Sequence[Operand],
+        mesh: Mesh | None = None,
+        placements: Placements = None,
+        like: Any = None,
+        at: Any = None,
+    ) -> None:
+        self._parameters, self._ids = parameters, None
+        sharded = [each for each in parameters if type(each) is ShardedArray]
+        shapes = [each.shape for each in parameters if getattr(each, "shape", ())]
+        is_placed = not (mesh is None and placements is None and like is None and not sharded)
+        if is_placed and (owner or at is not None):
+            source = "a per-rank stream" if owner else "at="
+            raise TypeError(f"{source} gives plain arrays: leave out mesh=, placements=, like= and sharded parameters")
+        self._is_scalar = size is None and not shapes and not is_placed and at is None
+        if size is None and at is not None:
+            raise TypeError("at= needs the size of the whole draw")
+        if size is None and like is None:
+            size = np.broadcast_shapes(*shapes)
+        self.layout: Layout | None = None
+        if owner or at is not None or self._is_scalar:
+            self.shape = self._block_shape = checked_shape(size)
+            self._box = tuple(slice(0, length) for length in self.shape)
+            self.xp = owner._xp if owner and not self._is_scalar else np
+        else:
+            self._place(size, mesh, placements, like, sharded)
+        if at is not None:
+            self._choose(at)
+        if shapes and np.broadcast_shapes(self._whole, *shapes) != self._whole:
+            raise ValueError(f"parameters of shapes {shapes} do not broadcast to size {self._whole}")
+
+    @property
+    def _whole(self) -> tuple[int, ...]:
+        return self.shape if self._ids is None else self._block_shape
+
+    def _place(self, size: Any, mesh: Any, placements: Any, like: Any, sharded: list[ShardedArray]) -> None:
+        if sharded and mesh is None and like is None:
+            mesh = mesh_of(sharded)
+        self.mesh, self.layout = new_layout(size, mesh, placements, like)
+        if sharded and placements is None and like is None:
+            theirs = inferred(catalog.elementwise(len(sharded)), self.mesh, sharded)[1]
+            self.layout = theirs if theirs.shape == self.layout.shape != () else self.layout
+        self.shape, self.xp = self.layout.shape, self.mesh._xp
+        self._box, self._block_shape = self.layout.box(self.mesh.rank), self.layout.block_shape(self.mesh.rank)
+
+    def _choose(self, at: Any) -> None:
+        """The positions are along the first axis."""
+        if type(at) is ShardedArray or not self.shape:
+            raise TypeError("at= takes a plain array of this rank's own positions, along the first axis of size")
+        ids = _checked_ids(at, self.shape[0])
+        self.xp, row = module_of(ids), self.shape[1:]
+        self._block_shape = ids.shape + row
+        self._ids = (ids[..., None] * prod(row) + self.xp.arange(prod(row))).reshape(self._block_shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    def blocks(self) -> list[Any]:
+        """This rank's part of each parameter."""
+        blocks = self._parameters
+        if all([isinstance(each, np.generic) for each in blocks]):
+            return list(blocks)
+        if self.layout:
+            mesh_of([ShardedArray(self.mesh, self.layout, None), *blocks])
+            blocks = blocks_in(self.mesh, self.layout.resolved(), blocks)
+        return [
+            each if np.isscalar(each) else as_loop_operand(to_module(each, self.xp), each.dtype.newbyteorder("="), ())
+            for each in blocks
+        ]
+
+    def by_element(self, element: Callable[..., Any], dtype: np.dtype, key: Key, *parameters: Any) -> Array:
+        block = self.xp.empty(self._block_shape, dtype)
+        positions = Counter.of_box(self.shape, self._box) if self._ids is None else self._ids
+        run_map(element, [block], [key, positions, *parameters])
+        return block
+
+    def by_call(self, sampler: Sampler | None, key: Key, *parameters: Any, x: Array = None) -> Array:
+        """The same values as `by_element`, quicker where neighbours share a Philox call and their parameters."""
+        dtype = sampler.dtype if sampler else np.dtype(np.float32)
+        if self._ids is not None or not all([isinstance(each, np.generic) for each in parameters]):
+            return self.by_element(sampler.element if sampler else draws.strided_element, dtype, key, *parameters)
+        block = self.xp.empty(self._block_shape, dtype)
+        draws.fill(sampler, block, block if x is None else x, self.shape, self._box, key, *parameters)
+        return block
+
+    def result(self, block: Array) -> Any:
+        return created(self.mesh, self.layout, block) if self.layout else block.item() if self._is_scalar else block
