@@ -18,13 +18,13 @@ test: $(VENV)/has-test
 # PyPI has no builds of h5py and netCDF4 for MPI. The time limit turns a hang into a failure.
 test-parallel-io: $(PARALLEL_IO)/ready
 	PARALLEL_IO=1 EXPECTED_RANKS=3 MPIEXEC_TIMEOUT=150 $(PARALLEL_IO)/bin/mpiexec -n 3 \
-		$(PARALLEL_IO)/bin/python -m pytest -q -x -p no:cacheprovider tests/test_parallel_io.py $(ARGS)
+		$(PARALLEL_IO)/bin/python -m pytest -q -x -p no:cacheprovider tests/io/test_parallel_io.py $(ARGS)
 
 test-gpu: $(VENV)/has-test $(VENV)/has-cuda
 	$(BIN)/python -m pytest -n 8 --device=cuda --examples=25 $(ARGS)
 
 sanitize: $(VENV)/has-test $(VENV)/has-cuda
-	compute-sanitizer --error-exitcode 1 $(BIN)/python tests/sanitized.py
+	compute-sanitizer --error-exitcode 1 $(BIN)/python tests/support/sanitized.py
 
 # The demo from a built wheel, in a clean environment outside the checkout.
 test-wheel: $(BIN)/python

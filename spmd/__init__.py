@@ -18,8 +18,7 @@ from .io.store import store
 from .kernels.backend.float_modes import GuaranteeError
 from .kernels.frontend.expressions import global_index
 from .kernels.frontend.values import KernelError
-from .ops import cumulative as scans
-from .ops import extremes, quantiles, scattering  # noqa: F401
+from .ops import cumulative, extremes, quantiles, scattering  # noqa: F401
 from .ops.accumulator import Accumulator
 from .ops.creation import arange, empty, full, linspace, ones, zeros
 from .ops.indexing import take

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from spmd.launch.launcher import mpiexec_command
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 def finished(command, timeout=400, **environment):

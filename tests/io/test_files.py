@@ -200,7 +200,7 @@ def test_a_checkpoint_moves_between_rank_counts(tmp_path, saving, loading):
 
 
 def test_a_checkpoint_of_format_1_still_opens():
-    on_mesh(2, lambda mesh: check_example_state(ROOT / "tests" / "format_1.ckpt", mesh))
+    on_mesh(2, lambda mesh: check_example_state(ROOT / "tests" / "io" / "format_1.ckpt", mesh))
 
 
 def test_placements_on_loading(tmp_path):

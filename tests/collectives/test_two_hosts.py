@@ -8,7 +8,7 @@ import time
 
 import pytest
 from jobs import ROOT, finished
-from test_examples import FINGERPRINTS
+from example_runs import FINGERPRINTS
 
 from spmd.launch.launcher import find_launcher
 

@@ -251,7 +251,7 @@ def test_baselines_hold_the_output(tmp_path):
     body = BASELINE_SCRIPT + "\nimport threading\nthreading.Thread(target=lambda: -x).start()\nprint('{}')"
     path, first, second = (
         script(tmp_path, body.format("kept")),
-        *(ROOT / "tests" / f"baseline_{n}.json" for n in (1, 2)),
+        *(ROOT / "tests" / "launch" / f"baseline_{n}.json" for n in (1, 2)),
     )
     assert "which is of version 1" in report_of(path, "--ranks", 1, "--baseline", first)["not_compared"][1]
     assert check(path, "--ranks", 1, "--baseline", second).returncode == 0
