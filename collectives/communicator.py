@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from ..kernels.backend.devices import Array, as_plain_operand, checked_dtype, device_of, module_for, module_of, on_gpu
-from ..kernels.loops.operands import kept_shape
+from ..kernels.backend.devices import Array, as_plain_operand, device_of, module_for, module_of, on_gpu
+from ..kernels.backend.formats import checked_dtype
+from ..kernels.backend.shapes import kept_shape
 from ..kernels.reduce.bin_sums import bin_sums
 from ..kernels.reduce.dispatch import OPS, reducer_for, sum_dtype
 from .algorithms import (

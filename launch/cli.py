@@ -18,6 +18,7 @@ from typing import Any
 
 from tabulate import tabulate
 
+from ..kernels.backend import config
 from ..rules.grid import fitted_shape, parse_shape
 from .check.baselines import load_baseline, save_baseline
 from .check.checker import Checker
@@ -62,9 +63,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     check.add_argument("script", type=Path)
     check.add_argument("--ranks", type=_listing(int), metavar="1,2,3,4", help="rank counts; these by default")
     check.add_argument("--meshes", type=_listing(parse_shape), default=[], metavar="2x2,1x4", help="further meshes")
-    check.add_argument(
-        "--devices", type=_listing(str), default=[os.environ.get("SPMD_DEVICE", "cpu")], metavar="cpu,cuda"
-    )
+    check.add_argument("--devices", type=_listing(str), default=[config.default_device()], metavar="cpu,cuda")
     check.add_argument("--threads", type=_listing(int), default=[None], metavar="1,2", help="threads for each rank")
     check.add_argument("--restart", action="store_true", help="also stop at the first checkpoint, and resume")
     check.add_argument("--save-baseline", type=Path, metavar="FILE", help="keep the results, if all runs agree")

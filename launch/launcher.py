@@ -11,7 +11,8 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from functools import cache
 
-from ..kernels.backend.threads import threads_asked_for, usable_cores
+from ..kernels.backend.config import threads_asked_for
+from ..kernels.backend.threads import usable_cores
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
 # Debian installs both MPIs side by side, under these suffixes.

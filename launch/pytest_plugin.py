@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import os
 import traceback
 from collections.abc import Callable, Generator
 from functools import partial
@@ -16,6 +15,7 @@ from ..collectives.ending import end_the_job
 from ..collectives.errors import RankGoneError
 from ..collectives.world import group_for
 from ..core.mesh import Mesh
+from ..kernels.backend import config
 from .check.checker import Checker
 from .check.report import DIVERGED, Setup
 from .check.tracer import Orders, orders_from_environment, tracing
@@ -72,7 +72,7 @@ def _as_one_of_the_ranks(item: pytest.Function, orders: Orders) -> None:
 
 def _setups(ranks: Any = (1, 2, 3, 4), meshes: Any = (), devices: Any = None, mpi: bool = False) -> list[Setup]:
     shapes = [(count,) for count in ([ranks] if isinstance(ranks, int) else ranks)] + list(map(tuple, meshes))
-    return [Setup(shape, device) for device in devices or [os.environ.get("SPMD_DEVICE", "cpu")] for shape in shapes]
+    return [Setup(shape, device) for device in devices or [config.default_device()] for shape in shapes]
 
 
 @pytest.hookimpl(tryfirst=True)

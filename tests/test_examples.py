@@ -5,11 +5,6 @@ from example_runs import FINGERPRINTS, example, one_after_another
 from jobs import spmd_run
 
 
-
-
-
-
-
 def fingerprints_of(job):
     assert job.returncode == 0, job.stderr
     return re.findall(r"fingerprint: (\w+)", job.stdout)

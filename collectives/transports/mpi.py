@@ -13,6 +13,7 @@ from typing import Any, NoReturn, cast
 import numpy as np
 from mpi4py import MPI
 
+from ...kernels.backend import config
 from ...kernels.backend.devices import module_for
 from ..errors import CollectiveError, RankGoneError, users_line
 from ..group import Group
@@ -130,7 +131,7 @@ class MpiTransport(Transport):
         _wait(partial(MPI.Request.Testall, requests), self.rank, [peer for peer, _ in receives or sends], True)
 
     def exchange_from_gpu(self, sends: Messages, receives: Messages) -> None:
-        if os.environ.get("SPMD_CUDA_AWARE_MPI") != "1":
+        if not config.mpi_takes_gpu_buffers():
             return super().exchange_from_gpu(sends, receives)
         module_for("cuda").cuda.get_current_stream().synchronize()
         self.exchange(sends, receives)

@@ -8,21 +8,8 @@ import sys
 import time
 from collections.abc import Sequence
 
+from ...kernels.backend import config
 from ..errors import CollectiveError, listed_ranks, users_line
-
-
-def _seconds(name: str, default: float) -> float:
-    try:
-        seconds = float(os.environ.get(name) or default)
-    except ValueError:
-        seconds = math.nan
-    if not seconds > 0:
-        raise ValueError(f"{name} must be a positive number of seconds, not {os.environ[name]!r}")
-    return seconds
-
-
-def _seconds_until_a_report() -> float:
-    return _seconds("SPMD_WARN_AFTER", 60)
 
 
 class LongWait:
@@ -30,8 +17,8 @@ class LongWait:
 
     def __init__(self, rank: int, peers: Sequence[int], is_last: bool = False) -> None:
         self._rank, self._peers, self._began, self._is_last = rank, sorted(set(peers)), time.monotonic(), is_last
-        self._next_report = _seconds_until_a_report()
-        self._timeout = math.inf if is_last else _seconds("SPMD_TIMEOUT", math.inf)
+        self._next_report = config.seconds_until_a_report()
+        self._timeout = math.inf if is_last else config.seconds_until_a_timeout()
 
     def go_on(self) -> float:
         """The seconds waited so far. A wait for no rank in particular stays silent."""
@@ -49,7 +36,7 @@ class LongWait:
 
 def report_a_slow_exit(rank: int) -> None:
     """For the wait in `MPI_Finalize`, which comes after Python's end. A small process watches a pipe for ours."""
-    seconds = min(_seconds_until_a_report(), 1e6)
+    seconds = min(config.seconds_until_a_report(), 1e6)
     report = f"spmd: rank {rank} has waited {seconds:.0f} s for other ranks after its own end\n"
     program = f"import os, select; select.select([0], [], [], {seconds})[0] or os.write(2, {report.encode()!r})"
     watched, _ = os.pipe()

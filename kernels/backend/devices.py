@@ -1,18 +1,91 @@
-"""Arrays on either device, and the dtypes that `spmd` accepts."""
+"""One backend for each device, and arrays on either."""
 
 from __future__ import annotations
 
 from functools import cache
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-#: A NumPy or CuPy array.
-Array = Any
+#: A NumPy or CuPy array. CuPy ships no types, and copies NumPy's interface.
+Array: TypeAlias = np.ndarray
 
-_DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))
 _NUMBERS = frozenset([bool, int, float, complex])
+
+
+class Backend:
+    """The CPU. A subclass overrides what its array library does in another way."""
+
+    name = "cpu"
+    is_gpu = False
+    xp: ModuleType = np
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def adopt(self, array: Array) -> Array:
+        """The values on this device. An array that is there already is not copied."""
+        return to_host(array)
+
+    def fill_value(self, value: np.generic) -> np.generic | Array:
+        """What to assign to a part of an array, so that each element gets the bits of `value`."""
+        return value
+
+    def write(self, target: Array, values: Array | np.generic, mask: Array | np.generic | bool = True) -> None:
+        """`np.copyto`, for `values` that may overlap the target."""
+        np.copyto(target, values, "unsafe", mask)
+
+    def write_rows(self, target: Array, places: tuple[Array, ...], rows: Array) -> None:
+        """`target[places] = rows`. Of several rows for one place, the last stays."""
+        target[places] = rows
+
+
+class _Cuda(Backend):
+    name = "cuda"
+    is_gpu = True
+
+    def __init__(self) -> None:
+        self.xp = module_for("cuda")
+
+    def adopt(self, array: Array) -> Array:
+        return to_module(array, self.xp)
+
+    def fill_value(self, value: np.generic) -> np.generic | Array:
+        # Copying from the host would wait for the GPU, but CuPy's own fill loses the sign of a zero.
+        return self.adopt(np.asarray(value)) if value == 0 and any(value.tobytes()) else value
+
+    def write(self, target: Array, values: Array | np.generic, mask: Array | np.generic | bool = True) -> None:
+        if not isinstance(values, np.generic) and self.xp.may_share_memory(target, values):
+            # CuPy's copy would race. `x[1:] += v` ends by assigning a view to itself.
+            if is_same_view(target, values):
+                return
+            values = values.copy()
+        if mask is True:
+            self.xp.copyto(target, values, "unsafe")
+        else:
+            self.xp.copyto(target, values, "unsafe", self.adopt(mask))
+
+    def write_rows(self, target: Array, places: tuple[Array, ...], rows: Array) -> None:
+        if len(rows):
+            # Threads with one place would race.
+            flat = self.xp.ravel_multi_index(places, target.shape[: len(places)])
+            last = len(flat) - 1 - self.xp.unique(flat[::-1], return_index=True)[1]
+            target[tuple(index[last] for index in places)] = rows[last]
+
+
+CPU = Backend()
+_cuda = cache(_Cuda)
+
+
+def backend_for(device: str) -> Backend:
+    if device not in ("cpu", "cuda"):
+        raise ValueError(f'unknown device {device!r}: use "cpu" or "cuda"')
+    return CPU if device == "cpu" else _cuda()
+
+
+def backend_of(array: object) -> Backend:
+    return _cuda() if on_gpu(array) else CPU
 
 
 def module_for(device: str) -> ModuleType:
@@ -36,7 +109,7 @@ def module_of(array: Array) -> ModuleType:
     return _module_of_type(array.__class__)
 
 
-def on_gpu(array: Array) -> bool:
+def on_gpu(array: object) -> bool:
     return _module_of_type(array.__class__) is not np
 
 
@@ -101,18 +174,6 @@ def to_module(array: Array, xp: ModuleType) -> Array:
         return to_host(array) if xp is np else array
     # CuPy turns a lone -0 into +0, as does its `x[...] = -0.0`.
     return xp.asarray(array if np.ndim(array) else np.reshape(array, 1)).reshape(np.shape(array))
-
-
-def checked_dtype(dtype: Any) -> np.dtype:
-    """`dtype` in native byte order."""
-    native = np.dtype(dtype)
-    if not native.isnative:
-        native = native.newbyteorder("=")
-    if native not in _DTYPES:
-        raise TypeError(
-            f"dtype {np.dtype(dtype)} is not supported: use bool, an integer, float16/32/64 or complex64/128"
-        )
-    return native
 
 
 def as_unsigned(integers: Array) -> Array:

@@ -10,11 +10,11 @@ from functools import cache
 from math import prod
 from typing import TypeVar
 
-from ..compiler.kernel import ceil_div
+from .config import threads_asked_for
 from .launchers import this_launch
+from .shapes import Box, ceil_div
 
 Result = TypeVar("Result")
-Box = tuple[slice, ...]
 
 #: Handing work to a thread costs about as much as a tenth of this many elements.
 ELEMENTS_FOR_A_THREAD = 1 << 18
@@ -22,14 +22,6 @@ ELEMENTS_FOR_A_THREAD = 1 << 18
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def threads_asked_for() -> int | None:
-    for name in ("SPMD_THREADS", "OMP_NUM_THREADS"):
-        asked = os.environ.get(name, "").partition(",")[0].strip()
-        if asked.isdecimal():
-            return max(int(asked), 1)
-    return None
 
 
 @cache

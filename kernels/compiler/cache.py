@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from platformdirs import user_cache_path
+from ..backend import config
 
 _CHECKSUM_BYTES = 32
 #: Longer than a kernel takes to compile. A process that holds an entry for longer may have been stopped.
@@ -66,7 +66,7 @@ def _take_turn(descriptor: int) -> None:
 
 
 def _usable_folder() -> Path | None:
-    folder = Path(os.environ.get("SPMD_CACHE_DIR") or user_cache_path("spmd")) / _SOURCES
+    folder = config.cache_folder() / _SOURCES
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         # Cached code is run, so a folder that another user made is not trusted.

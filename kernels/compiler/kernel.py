@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..backend.shapes import ceil_div
 from .intrinsics import BLOCK, WARP, Intrinsic
 
 #: A dtype stands for a pointer to it; `int`, `float` and NumPy's scalar types stand for themselves, as
@@ -49,10 +50,6 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"{describe(self.function)}{self.parameters}{self.interleaved}"
-
-
-def ceil_div(numerator: int, denominator: int) -> int:
-    return (numerator + denominator - 1) // denominator
 
 
 def describe(value: Any) -> str:

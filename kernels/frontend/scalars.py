@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from ..compiler.intrinsics import Number, bits_of, copysign, fabs, float_from, floor, fmod, rint, sqrt
+from ..loops.casts import conversion
 from ..math.arithmetic import numpy_arithmetic
-from ..math.formulas import FORMULAS, conversion
+from ..math.formulas import FORMULAS
 from .rehearsal import Rehearsal
 from .values import BOOL, FLOAT64, INT64, UINT64, PythonNumber, Type, Unsupported, Value, checked, common_type, fits
 

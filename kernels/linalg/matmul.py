@@ -14,14 +14,15 @@ from typing import NamedTuple
 import numpy as np
 
 from ..backend.devices import Array, is_same_view, module_of, on_gpu
+from ..backend.formats import loaded_as
+from ..loops.casts import as_loop_operand, cast
 from ..loops.operands import loops_for, run_fold
 from ..loops.states import Combine, finished, storing
 from ..loops.tiling import slabs
-from ..math.ufuncs import as_loop_operand, cast
 from ..reduce.reducer import Tally
 from ..reduce.rounding import Division, cascade_finish
 from ..reduce.sums import ExactSum
-from ..reduce.terms import elements, loaded_as, products
+from ..reduce.terms import elements, products
 from .blas import blas_product
 from .ozaki import Sliced
 

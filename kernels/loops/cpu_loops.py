@@ -11,8 +11,7 @@ import numpy as np
 from ..compiler.intrinsics import Pointer, bits_of, scratch, wide_vectors
 from ..compiler.kernel import Kernel
 from ..floats.digits import COUNTERS, FRACTION_MASK, IMPLICIT_BIT, Sink, Window, carry, deposit, deposit_integer
-from ..reduce.terms import Term
-from .fold import Finish, Fold, state_memory
+from .fold import Finish, Fold, Term, state_memory
 from .tiling import CPU_LANES, Tiling
 
 _INT64 = np.dtype(np.int64)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..compiler.intrinsics import Pointer
+from ..floats.digits import Window
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,3 +61,18 @@ def state_memory(planes: int) -> tuple[Callable[..., Any], Callable[..., None]]:
             memory[4 * pitch] = state[4]
 
     return load, store
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    fold: Fold
+    #: Digits enough for any sum of these terms.
+    window: Window
+    #: `deposit(sink, a, b)` adds one term to a wide accumulator.
+    deposit: Callable[..., None]
+    #: `value(a, b)` is the term, if it always fits one double.
+    value: Callable[..., float] | None = None
+    #: For when `fold`, which keeps one level, has lost something: a slower fold that keeps two.
+    careful: Fold | None = None
+    #: A quicker fold, which bounds its error but does not notice when there is none.
+    rough: Fold | None = None

@@ -13,8 +13,7 @@ from ..compiler.intrinsics import BLOCK, WARP, Pointer, accumulate, block, load_
 from ..compiler.kernel import Kernel
 from ..floats.cascade import Cascade
 from ..floats.digits import COUNTERS, DIGIT_MASK, Sink, Window, deposit
-from ..reduce.terms import Term
-from .fold import Finish, Fold, state_memory
+from .fold import Finish, Fold, Term, state_memory
 from .tiling import Tiling, for_gpu
 
 _INT64 = np.dtype(np.int64)

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backend.devices import Array, module_of
+from ..backend.shapes import ceil_div
 from ..backend.threads import in_threads, shares
 from ..compiler.generating import generated
 from ..compiler.intrinsics import Pointer, lane, lanes, private, team, teams, wide_vectors
-from ..compiler.kernel import Kernel, Parameter, ceil_div
+from ..compiler.kernel import Kernel, Parameter
 from .tiling import merge_loops
 
 _STRETCH = 512

@@ -9,23 +9,17 @@ from math import prod
 import numpy as np
 
 from ..backend.devices import Array, module_of, on_gpu
+from ..backend.shapes import Axes
 from ..backend.threads import ELEMENTS_FOR_A_THREAD, in_threads, shares
 from ..compiler.intrinsics import BLOCK
-from ..math.ufuncs import contiguous
 from . import cpu_loops, gpu_loops
+from .casts import contiguous
 from .fold import Finish, Fold
 from .tiling import Tiling, for_cpu, nest, slabs
-
-Axes = tuple[int, ...]
 
 # Elements in a temporary copy: within the second-level cache, or enough to hide a GPU's launch time.
 _CPU_SLAB = 1 << 16
 _GPU_SLAB = 1 << 24
-
-
-@lru_cache(maxsize=4096)
-def kept_shape(shape: tuple[int, ...], axes: Axes) -> tuple[int, ...]:
-    return tuple(length for axis, length in enumerate(shape) if axis not in axes)
 
 
 @lru_cache(maxsize=4096)

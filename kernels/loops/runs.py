@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..backend.devices import Array
+from ..backend.shapes import ceil_div
 from ..compiler.intrinsics import Pointer
-from ..compiler.kernel import ceil_div
 
 _GPU_TEAMS = 1 << 14
 _GPU_STRETCHES = (256, 8192)

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backend.devices import Array, module_of, on_gpu
+from ..backend.shapes import Axes, ceil_div, kept_shape
 from ..backend.threads import in_threads
 from ..compiler.intrinsics import BLOCK, WARP, Pointer, lane, lanes, team, teams, wide_vectors
-from ..compiler.kernel import Kernel, ceil_div
+from ..compiler.kernel import Kernel
 from . import gpu_loops
 from .fold import Finish, Fold, state_memory
-from .operands import Axes, divisor_arguments, kept_shape, readable_pieces, run_fold, shares_of
+from .operands import divisor_arguments, readable_pieces, run_fold, shares_of
 from .tiling import Tiling
 
 #: `combine(piece, function)` is `function` of the stacked pieces of all ranks that share a reduction. The

@@ -7,8 +7,8 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
+from ..backend.shapes import ceil_div
 from ..compiler.intrinsics import BLOCK
-from ..compiler.kernel import ceil_div
 
 #: The most states that the CPU loops keep at once. Rows up to this long are read from end to end.
 CPU_LANES = 4096

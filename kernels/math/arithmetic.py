@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..compiler.intrinsics import Number, copysign, floor, fmod, imag_part, real_part
-from .formulas import conversion
+from ..loops.casts import conversion
 
 
 def _float_functions(kind: type) -> dict[str, Callable[..., Any]]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -90,26 +89,6 @@ def complex_absolute(a: Number) -> Number:
         return smaller if larger == 0 else larger
     ratio = smaller / larger
     return larger * sqrt(fma(ratio, ratio, larger / larger))
-
-
-@cache
-def conversion(source: np.dtype, target: np.dtype) -> Callable[[Number], Number]:
-    """A float that is NaN or out of an integer's range gives what an x86 processor gives, on any device."""
-    kind, is_truth = target.type, target.kind == "b"
-    truncates, is_uint64 = source.kind == "f" and target.kind in "iu", target == np.uint64
-    limit = 2.0**63 if target.itemsize == 8 or target == np.uint32 else 2.0**31
-
-    def convert(a: Number) -> Number:
-        if is_truth:
-            return a != 0
-        if truncates:
-            value = np.float64(a)
-            if is_uint64:
-                value = value - 2.0**64 if value >= limit else value
-            return kind(np.int64(value if fabs(value) < limit else -limit))
-        return kind(a)
-
-    return convert
 
 
 _sin, _moderate_sin = sine(np.float64, 0)

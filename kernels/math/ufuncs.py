@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from ..backend.devices import Array, as_real, module_for, module_of, on_gpu
+from ..backend.devices import Array, module_for, module_of, on_gpu
 from ..compiler.generating import generated
 from ..compiler.intrinsics import Intrinsic
+from ..loops.casts import as_loop_operand, cast, is_aligned
 from ..loops.mapping import run_map
 from .arithmetic import numpy_arithmetic
-from .formulas import FORMULAS, SHORTCUTS, conversion
+from .formulas import FORMULAS, SHORTCUTS
 
 #: Called like a ufunc: with its operands, and optionally a tuple `out`.
 BlockFunction = Callable[..., Any]
 
-_SCALARS = (int, float, complex, np.generic)
 # IEEE 754 fixes the results of these for real operands.
 _FIXED_NAMES = """add subtract multiply divide sqrt square reciprocal negative positive absolute fabs conjugate
     sign copysign signbit floor ceil trunc rint modf frexp ldexp nextafter fmod heaviside floor_divide remainder divmod
@@ -41,55 +41,10 @@ def is_same_on_any_device(ufunc: np.ufunc, dtype: np.dtype) -> bool:
     return dtype.kind in "biu" or ufunc.__name__ in fixed or formula_for(ufunc.__name__, dtype) is not None
 
 
-def cast(array: Array, dtype: np.dtype) -> Array:
-    """`array.astype(dtype)`, except that a GPU keeps float32 subnormals, and `conversion` defines overflow."""
-    source = array.dtype
-    if source.kind in "fc" and dtype.kind in "iu":
-        out = module_of(array).empty_like(array, dtype)
-        values = array.real if source.kind == "c" else array
-        values = as_loop_operand(values, np.promote_types(values.dtype, np.float32), ())
-        run_map(conversion(values.dtype, dtype), [out], [values])
-        return out
-    if not on_gpu(array) or source == dtype or not {source.char, dtype.char} & set("fF"):
-        return array.astype(dtype)
-    if source.kind in "biu" or "e" in (source.char, dtype.char):
-        return array.astype(dtype)
-    xp = module_of(array)
-    if source.kind == "c" and dtype.kind != "c":
-        return cast(as_real(array), dtype).any(axis=-1) if dtype.kind == "b" else cast(array.real, dtype)
-    out = xp.zeros(array.shape, dtype) if dtype.kind == "c" else xp.empty_like(array, dtype)
-    target, values = (as_real(out), as_real(array)) if source.kind == "c" else (out.real, array)
-    run_map(conversion(values.dtype, target.dtype), [target], [values])
-    return out
-
-
-def contiguous(array: Array, dtype: np.dtype) -> Array:
-    """The values in `dtype` and in C order, copied only if need be."""
-    if on_gpu(array) and array.dtype != dtype:
-        array = cast(array, dtype)
-    return module_of(array).asarray(array, dtype, order="C")
-
-
-def _is_aligned(array: Array) -> bool:
-    return array.flags.c_contiguous or not any(stride % array.itemsize for stride in array.strides)
-
-
 def _loops_can_write(array: Array) -> bool:
     """They go through a bare pointer, which knows no subclass and no read-only flag."""
     is_plain = array.flags.writeable if type(array) is np.ndarray else on_gpu(array)
-    return is_plain and _is_aligned(array)
-
-
-def as_loop_operand(operand: Any, dtype: np.dtype, outs: Sequence[Array]) -> Any:
-    if isinstance(operand, _SCALARS):
-        return dtype.type(operand)
-    if operand.dtype != dtype or not _is_aligned(operand):
-        return cast(operand, dtype)
-    if not outs:
-        return operand
-    xp = module_of(operand)
-    # Reading an element just before it is overwritten is safe; any other overlap is not.
-    return operand.copy() if any(out is not operand and xp.may_share_memory(out, operand) for out in outs) else operand
+    return is_plain and is_aligned(array)
 
 
 def run_function(

@@ -7,10 +7,11 @@ from functools import cache
 import numpy as np
 
 from ..backend.devices import Array, module_of, to_module
+from ..backend.formats import loaded_as
+from ..backend.shapes import ceil_div
 from ..compiler.intrinsics import WARP, Pointer, lane, lanes, team, teams
-from ..compiler.kernel import Kernel, ceil_div
-from ..math.ufuncs import contiguous
-from .terms import loaded_as
+from ..compiler.kernel import Kernel
+from ..loops.casts import contiguous
 
 
 @cache

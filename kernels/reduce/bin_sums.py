@@ -13,15 +13,17 @@ from typing import NamedTuple
 import numpy as np
 
 from ..backend.devices import Array, as_complex, as_real, module_of
+from ..backend.formats import loaded_as
+from ..backend.shapes import ceil_div
 from ..compiler.intrinsics import WARP, Number, Pointer, accumulate, fabs, fetch_add, lane, lanes, prefetch, team, teams
-from ..compiler.kernel import Kernel, ceil_div
+from ..compiler.kernel import Kernel
 from ..floats.cascade import two_sum
 from ..floats.digits import deposit
+from ..loops.casts import cast, contiguous
 from ..loops.states import Combine, finished, merged
-from ..math.ufuncs import cast, contiguous
 from .rounding import Division, cascade_finish
 from .sums import ExactSum
-from .terms import elements, loaded_as
+from .terms import elements
 
 _INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 # GPU threads that meet in a bin wait for each other, so few bins get copies, up to this many in all.

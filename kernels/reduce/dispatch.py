@@ -7,8 +7,8 @@ from functools import cache, lru_cache
 import numpy as np
 
 from ..backend.devices import Array, module_of, on_gpu
-from ..loops.operands import Axes, kept_shape
-from ..math.ufuncs import cast
+from ..backend.shapes import Axes, kept_shape
+from ..loops.casts import cast
 from . import terms
 from .extremes import Extreme
 from .products import ExactProduct

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from ..backend.devices import Array, module_of
+from ..backend.formats import loaded_as
+from ..backend.shapes import Axes, kept_shape
 from ..compiler.intrinsics import Number, Pointer, bits_of, float_from
 from ..loops.fold import Finish, Fold
-from ..loops.operands import Axes, kept_shape
 from ..loops.states import finished, fold_states
 from .reducer import Reducer, Tally
-from .terms import loaded_as
 
 
 def key_dtype(dtype: np.dtype) -> np.dtype:

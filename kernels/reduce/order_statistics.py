@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from ..backend.devices import Array, module_of, to_host, to_module
+from ..backend.formats import loaded_as
+from ..loops.casts import contiguous
 from ..loops.mapping import run_map
 from ..loops.states import Combine
-from ..math.ufuncs import contiguous
 from .extremes import key_dtype, ordering
-from .terms import loaded_as
 
 _BITS_A_ROUND = 8
 

@@ -14,15 +14,15 @@ from functools import cache, partial
 import numpy as np
 
 from ..backend.devices import Array, module_of, to_host, to_module
+from ..backend.formats import loaded_as
+from ..backend.shapes import Axes, kept_shape
 from ..compiler.intrinsics import Number, Pointer, bits_of, copysign, fabs, float_from, fma
 from ..floats.cascade import add_to_levels, deciding
 from ..floats.digits import FRACTION_MASK, NAN_BITS, is_finite, power_of_two
+from ..loops.casts import cast
 from ..loops.fold import Finish, Fold
-from ..loops.operands import Axes, kept_shape
 from ..loops.states import Combine, alone, finished, fold_states
-from ..math.ufuncs import cast
 from .reducer import Reducer
-from .terms import loaded_as
 
 _FLOAT64 = np.dtype(np.float64)
 _ONE_BITS = 1023 << 52

@@ -8,6 +8,7 @@ from functools import cache
 
 import numpy as np
 
+from ..backend.formats import loaded_as
 from ..compiler.intrinsics import (
     BLOCK,
     WARP,
@@ -25,9 +26,8 @@ from ..compiler.intrinsics import (
 from ..compiler.kernel import Kernel
 from ..floats.cascade import Cascade, deciding
 from ..floats.digits import COUNTERS, MOST_WORDS, Window, carry, rounding
-from ..loops.fold import Finish
+from ..loops.fold import Finish, Term
 from ..loops.tiling import Tiling
-from .terms import Term, loaded_as
 
 _INT64 = np.dtype(np.int64)
 _ROWS_BETWEEN_CARRIES = 1 << 24

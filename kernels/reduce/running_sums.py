@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backend.devices import Array, module_of
+from ..backend.formats import loaded_as
+from ..backend.shapes import ceil_div
 from ..compiler.intrinsics import (
     BLOCK,
     WARP,
@@ -26,13 +28,13 @@ from ..compiler.intrinsics import (
     teams,
     wide_vectors,
 )
-from ..compiler.kernel import Kernel, ceil_div
+from ..compiler.kernel import Kernel
 from ..floats.cascade import Cascade, add_to_levels, deciding, empty_cascade, sum_rounding
 from ..floats.digits import COUNTERS, MOST_WORDS, NAN_BITS, carry, deposit, power_of_two, rounding
-from ..math.ufuncs import contiguous
+from ..loops.casts import contiguous
 from .reducer import Tally
 from .sums import ExactSum
-from .terms import elements, loaded_as
+from .terms import elements
 
 _INT64 = np.dtype(np.int64)
 _BELOW_FLOAT32_TIES = (1 << 28) - 1

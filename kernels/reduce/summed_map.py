@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..backend.devices import Array
+from ..backend.shapes import kept_shape
 from ..loops.mapping import run_map, sliced
-from ..loops.operands import kept_shape
 from ..loops.tiling import slabs
 from .reducer import NO_DIGITS, Reducer, Tally
 

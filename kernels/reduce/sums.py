@@ -11,17 +11,16 @@ from typing import Any
 import numpy as np
 
 from ..backend.devices import Array, as_complex, as_real, module_of, on_gpu, to_host
+from ..backend.formats import loaded_as
+from ..backend.shapes import Axes, ceil_div, kept_shape
 from ..backend.threads import in_threads
 from ..compiler.intrinsics import WARP
-from ..compiler.kernel import ceil_div
 from ..floats.digits import REPORT_BIAS, Window
 from ..loops import cpu_loops, gpu_loops
-from ..loops.fold import Finish, Fold
+from ..loops.fold import Finish, Fold, Term
 from ..loops.operands import (
-    Axes,
     by_outputs,
     divisor_arguments,
-    kept_shape,
     loops_for,
     readable_pieces,
     run_fold,
@@ -32,7 +31,7 @@ from ..loops.states import FEW_OUTPUTS, Combine, alone, finished, fold_states
 from ..loops.tiling import Tiling
 from .reducer import Reducer, Tally
 from .rounding import Division, cascade_finish, redo_kernel, round_kernel
-from .terms import Term, elements, loaded_as
+from .terms import elements
 
 _INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 # Sums from about 1e-42 to 1e25. Data that needs other digits is read a second time.

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 
+from ..backend.formats import loaded_as
 from ..compiler.intrinsics import Number, bits_of, fabs, fma, imag_part, real_part
 from ..floats.cascade import Cascade, add_to_levels, empty_cascade, merging, two_sum
 from ..floats.digits import DIGIT_MASK, Sink, Window, decompose, deposit, deposit_integer, is_finite
-from ..loops.fold import Fold
+from ..loops.fold import Fold, Term
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
@@ -25,21 +26,6 @@ _TINY_PRODUCT, _TINY_ERROR = 2.0**-960, 2.0**-1000
 _LOW_BITS = (1 << 26) - 1
 
 Step = Callable[[Cascade, Number, Number, int], Cascade]
-
-
-@dataclass(frozen=True, eq=False)
-class Term:
-    fold: Fold
-    #: Digits enough for any sum of these terms.
-    window: Window
-    #: `deposit(sink, a, b)` adds one term to a wide accumulator.
-    deposit: Callable[..., None]
-    #: `value(a, b)` is the term, if it always fits one double.
-    value: Callable[..., float] | None = None
-    #: For when `fold`, which keeps one level, has lost something: a slower fold that keeps two.
-    careful: Fold | None = None
-    #: A quicker fold, which bounds its error but does not notice when there is none.
-    rough: Fold | None = None
 
 
 def _cascade(step: Step, operands: tuple[np.dtype, ...], paired: bool = False) -> Fold:
@@ -76,11 +62,6 @@ def _pair(split: Callable[..., tuple[float, float, float]], operands: tuple[np.d
         return state[0] + (lost + low_lost + doubt), total, errors, low_total, low_errors
 
     return _cascade(step, operands, paired=True)
-
-
-def loaded_as(dtype: np.dtype) -> np.dtype:
-    """The dtype in which kernels read values of `dtype`."""
-    return {"e": _FLOAT32, "?": np.dtype(np.uint8)}.get(dtype.char, dtype)
 
 
 def _element(a: Number, b: Number) -> float:

@@ -11,7 +11,8 @@ import numpy as np
 from ..collectives import CollectiveError
 from ..collectives.algorithms import Share, allreduce, combine_agreed, merge, piece_reducer, piece_share
 from ..engine.specs import operation
-from ..kernels.backend.devices import Array, checked_dtype
+from ..kernels.backend.devices import Array
+from ..kernels.backend.formats import checked_dtype
 from ..kernels.reduce.sums import ExactSum
 from ..rules import Layout
 from ..rules.grid import ranks_along

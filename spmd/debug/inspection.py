@@ -16,7 +16,8 @@ from ..core.array import ShardedArray
 from ..core.pending import resolve
 from ..engine.moves import layout_of, moved
 from ..engine.specs import operation
-from ..kernels.backend.devices import Array, as_plain_array, checked_dtype, module_of, on_gpu, to_module
+from ..kernels.backend.devices import Array, as_plain_array, module_of, on_gpu, to_module
+from ..kernels.backend.formats import checked_dtype
 from ..kernels.reduce.fingerprint import block_hash, rows_hash
 from ..random.stream import Stream
 from ..rules import Layout, Shard

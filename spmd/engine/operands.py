@@ -12,7 +12,8 @@ from ..core.array import ShardedArray
 from ..core.mesh import Mesh
 from ..core.pending import resolve
 from ..core.views import about_to_write
-from ..kernels.backend.devices import Array, as_plain_operand, checked_dtype, on_gpu, refuse_masked, to_module
+from ..kernels.backend.devices import Array, as_plain_operand, on_gpu, refuse_masked, to_module
+from ..kernels.backend.formats import checked_dtype
 from ..rules import Layout, Rule, catalog, infer, infer_reverse
 from .moves import common_mesh, layout_of, move
 

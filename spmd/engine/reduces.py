@@ -14,11 +14,11 @@ from ..core.array import ShardedArray
 from ..core.mesh import Mesh
 from ..core.pending import PendingSums, PendingTally, sharing_ranks, with_value
 from ..kernels.backend.devices import Array
-from ..kernels.loops.operands import Axes, kept_shape
+from ..kernels.backend.shapes import Axes, kept_shape
+from ..kernels.loops.fold import Term
 from ..kernels.loops.states import Combine, alone
 from ..kernels.reduce.reducer import Reducer, Tally
 from ..kernels.reduce.sums import ExactSum
-from ..kernels.reduce.terms import Term
 from ..rules import Layout, catalog, infer
 from .moves import move, moved
 from .operands import Operand, block_in, layouts_of, mesh_of

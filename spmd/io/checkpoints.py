@@ -21,7 +21,8 @@ from ..debug.inspection import fingerprint
 from ..engine.moves import common_mesh, layout_of
 from ..engine.operands import as_sharded
 from ..engine.specs import operation
-from ..kernels.backend.devices import as_plain_array, checked_dtype, on_gpu, to_host
+from ..kernels.backend.devices import as_plain_array, on_gpu, to_host
+from ..kernels.backend.formats import checked_dtype
 from ..kernels.floats.digits import Window
 from ..ops.accumulator import Accumulator
 from ..ops.creation import checked_mesh, created

@@ -16,7 +16,8 @@ from ..core.read_only import ReadOnlyBlock
 from ..core.views import expose
 from ..engine.moves import checked_root
 from ..engine.specs import operation
-from ..kernels.backend.devices import Array, as_plain_array, checked_dtype, device_of, on_gpu, to_module
+from ..kernels.backend.devices import Array, as_plain_array, device_of, on_gpu, to_module
+from ..kernels.backend.formats import checked_dtype
 from ..ops.creation import Placements, checked_mesh, created
 from ..rules import Layout, Replicate
 from ..rules.grid import ravel, unravel

@@ -16,7 +16,7 @@ from ..core.mesh import Mesh
 from ..engine.moves import layout_of
 from ..engine.operands import all_sharded
 from ..engine.specs import operation
-from ..kernels.backend.devices import checked_dtype
+from ..kernels.backend.formats import checked_dtype
 from ..ops.creation import Placements, checked_mesh, created
 from ..rules import Layout
 from .versions import FilePath, agreed_path, different_files, one_version, write_atomically

@@ -8,7 +8,7 @@ from math import prod
 from types import EllipsisType
 from typing import NamedTuple, SupportsIndex
 
-from ..kernels.compiler.kernel import ceil_div
+from ..kernels.backend.shapes import ceil_div
 from ..kernels.loops.tiling import slabs
 from .shared_file import Box
 

@@ -16,7 +16,8 @@ from ..core.pending import with_value
 from ..engine.moves import check_partial, layout_like
 from ..engine.operands import as_operand
 from ..engine.specs import operation
-from ..kernels.backend.devices import Array, as_plain_operand, checked_dtype, refuse_masked, to_module
+from ..kernels.backend.devices import Array, as_plain_operand, refuse_masked, to_module
+from ..kernels.backend.formats import checked_dtype
 from ..rules import Layout, Placement
 from ..rules.reshaping import along_longest_axis
 from .ufuncs import copyto

@@ -13,9 +13,10 @@ from ..core.advice import unsupported
 from ..core.array import ShardedArray
 from ..engine.operands import all_sharded, apply, as_operand, mesh_of
 from ..engine.specs import operation
-from ..kernels.backend.devices import checked_dtype
+from ..kernels.backend.formats import checked_dtype
+from ..kernels.loops.casts import cast
 from ..kernels.math.formulas import clipped
-from ..kernels.math.ufuncs import cast, run_kernel
+from ..kernels.math.ufuncs import run_kernel
 from ..rules import catalog
 from .ufuncs import copyto, in_dtype, written_to
 

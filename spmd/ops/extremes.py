@@ -16,7 +16,7 @@ from ..engine.moves import layout_of
 from ..engine.operands import as_element
 from ..engine.reduces import checked_axes, reduce
 from ..engine.specs import operation
-from ..kernels.loops.operands import Axes
+from ..kernels.backend.shapes import Axes
 from ..kernels.reduce.dispatch import reducer_for
 from ..kernels.reduce.extremes import Extreme, arg_extreme
 from ..kernels.reduce.reducer import Reducer

@@ -18,7 +18,8 @@ from ..core.pending import pieces_of
 from ..core.read_only import read_only
 from ..engine.operands import as_operand, block_in, inferred, mesh_of
 from ..engine.specs import operation
-from ..kernels.backend.devices import Array, as_plain_array, checked_dtype, device_of, module_of, on_gpu
+from ..kernels.backend.devices import Array, as_plain_array, device_of, module_of, on_gpu
+from ..kernels.backend.formats import checked_dtype
 from ..rules import Layout, Rule, catalog, parse
 from ..rules.rule import UNIT
 from . import shifting

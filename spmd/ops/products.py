@@ -15,10 +15,12 @@ from ..engine.moves import layout_of
 from ..engine.operands import all_sharded, block_in, inferred
 from ..engine.reduces import checked_axes, combine_among, exact_sum
 from ..engine.specs import operation
-from ..kernels.backend.devices import Array, as_complex, as_real, checked_dtype, module_of
+from ..kernels.backend.devices import Array, as_complex, as_real, module_of
+from ..kernels.backend.formats import checked_dtype
+from ..kernels.backend.shapes import Axes
 from ..kernels.linalg.matmul import exact_matmul
-from ..kernels.loops.operands import Axes
-from ..kernels.math.ufuncs import block_function, contiguous
+from ..kernels.loops.casts import contiguous
+from ..kernels.math.ufuncs import block_function
 from ..kernels.reduce import terms
 from ..rules import Layout, catalog
 from .axes import expand_dims, from_parts, moveaxis, parts_of, squeeze

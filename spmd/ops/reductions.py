@@ -12,8 +12,8 @@ from ..core.array import ShardedArray
 from ..engine.operands import as_element, as_sharded, mesh_of
 from ..engine.reduces import checked_axes, exact_sum, reduce
 from ..engine.specs import operation
-from ..kernels.backend.devices import checked_dtype
-from ..kernels.loops.operands import Axes
+from ..kernels.backend.formats import checked_dtype
+from ..kernels.backend.shapes import Axes
 from ..kernels.reduce import terms
 from ..kernels.reduce.dispatch import reducer_for, sum_dtype
 from ..kernels.reduce.reducer import Reducer

@@ -19,7 +19,7 @@ from ..engine.moves import layout_of, move, moved
 from ..engine.operands import all_sharded, as_operand, checked_out
 from ..engine.routes import Rows, fetch
 from ..engine.specs import operation
-from ..kernels.backend.devices import checked_dtype
+from ..kernels.backend.formats import checked_dtype
 from ..rules import Layout
 from ..rules.grid import even_cuts
 from ..rules.reshaping import along_longest_axis, plan_reshape

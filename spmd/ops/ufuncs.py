@@ -16,10 +16,12 @@ from ..core.views import about_to_write
 from ..engine.moves import layout_of, moved_parts
 from ..engine.operands import Operand, as_operand, block_in, blocks_for, checked_out, inferred, joined, mesh_of
 from ..engine.specs import IMPLEMENTATIONS, operation
-from ..kernels.backend.devices import Array, checked_dtype, is_same_view, module_of, on_gpu, to_module
+from ..kernels.backend.devices import Array, is_same_view, module_of, on_gpu, to_module
+from ..kernels.backend.formats import checked_dtype
 from ..kernels.backend.threads import ELEMENTS_FOR_A_THREAD, in_threads, shares
+from ..kernels.loops.casts import cast
 from ..kernels.loops.mapping import sliced
-from ..kernels.math.ufuncs import BlockFunction, block_function, cast, is_same_on_any_device
+from ..kernels.math.ufuncs import BlockFunction, block_function, is_same_on_any_device
 from ..rules import Layout, catalog, infer
 
 _BOOL = np.dtype(bool)

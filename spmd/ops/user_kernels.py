@@ -19,8 +19,9 @@ from ..kernels.frontend.expressions import WrappedFunction
 from ..kernels.frontend.sources import remember_sources
 from ..kernels.frontend.translation import Translation, Translator
 from ..kernels.frontend.values import Type
+from ..kernels.loops.casts import as_loop_operand
 from ..kernels.loops.mapping import Counter
-from ..kernels.math.ufuncs import as_loop_operand, common_shape, run_function
+from ..kernels.math.ufuncs import common_shape, run_function
 from ..kernels.random.philox import Key
 from ..kernels.reduce.dispatch import reducer_for, sum_dtype
 from ..kernels.reduce.summed_map import SummedMap

@@ -12,16 +12,16 @@ import numpy as np
 from ..core.array import ShardedArray
 from ..engine.operands import Operand, as_operand
 from ..engine.specs import operation
-from ..kernels.backend.devices import checked_dtype, module_of, to_module
-from ..kernels.compiler.kernel import ceil_div
+from ..kernels.backend.devices import module_of, to_module
+from ..kernels.backend.formats import checked_dtype, loaded_as
+from ..kernels.backend.shapes import ceil_div
+from ..kernels.loops.casts import cast, contiguous
 from ..kernels.loops.mapping import run_map
-from ..kernels.math.ufuncs import cast, contiguous
 from ..kernels.random import discrete, samplers
 from ..kernels.random.in_kernel import offer_to_cupy
 from ..kernels.random.philox import Key
 from ..kernels.random.samplers import Sampler
 from ..kernels.reduce.running_sums import exact_cumsum
-from ..kernels.reduce.terms import loaded_as
 from ..ops.creation import checked_shape
 from ..ops.indexing import take
 from .stream import THREADS_PER_BLOCK, Stream

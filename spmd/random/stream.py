@@ -12,7 +12,7 @@ import numpy as np
 from ..core.guarantees import check_guarantee
 from ..core.mesh import Mesh
 from ..engine.specs import operation
-from ..kernels.compiler.kernel import ceil_div
+from ..kernels.backend.shapes import ceil_div
 from ..kernels.random.philox import Key
 from ..ops.creation import checked_mesh
 

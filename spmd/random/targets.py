@@ -12,8 +12,8 @@ from ..core.array import ShardedArray
 from ..core.mesh import Mesh
 from ..engine.operands import Operand, blocks_in, inferred, mesh_of
 from ..kernels.backend.devices import Array, as_plain_operand, module_of, to_module
+from ..kernels.loops.casts import as_loop_operand
 from ..kernels.loops.mapping import Counter, run_map
-from ..kernels.math.ufuncs import as_loop_operand
 from ..kernels.random import draws
 from ..kernels.random.philox import Key
 from ..kernels.random.samplers import Sampler

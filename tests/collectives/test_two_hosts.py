@@ -7,8 +7,8 @@ import sys
 import time
 
 import pytest
-from jobs import ROOT, finished
 from example_runs import FINGERPRINTS
+from jobs import ROOT, finished
 
 from spmd.launch.launcher import find_launcher
 

@@ -6,11 +6,12 @@ import pytest
 from spmd.kernels.frontend.translation import Translator
 from spmd.kernels.linalg import ozaki as slicing
 from spmd.kernels.loops import gpu_loops, states
+from spmd.kernels.loops.casts import conversion
 from spmd.kernels.loops.gpu_loops import Reading
 from spmd.kernels.loops.mapping import Counter, map_kernel
 from spmd.kernels.math import ufuncs as elementwise
 from spmd.kernels.math.arithmetic import numpy_arithmetic
-from spmd.kernels.math.formulas import FORMULAS, SHORTCUTS, clipped, conversion
+from spmd.kernels.math.formulas import FORMULAS, SHORTCUTS, clipped
 from spmd.kernels.random import discrete, draws, samplers
 from spmd.kernels.random.philox import Key
 from spmd.kernels.reduce import bin_search as binning

@@ -7,8 +7,8 @@ import textwrap
 import time
 
 import pytest
-from jobs import ROOT, finished, mpiexec, script
 from example_runs import FINGERPRINTS, one_after_another
+from jobs import ROOT, finished, mpiexec, script
 
 COMMAND = [sys.executable, "-m", "spmd.launch"]
 
@@ -125,7 +125,9 @@ BASELINE_SCRIPT = "x = spmd.random.Generator(1).normal(size=(5, 4))\nspmd.record
 def test_baselines(tmp_path):
     path, kept = script(tmp_path, BASELINE_SCRIPT), tmp_path / "kept.json"
     assert (
-        check(path, "--ranks", 1, "--save-baseline", kept, "--baseline", ROOT / "tests" / "launch" / "baseline_1.json").returncode
+        check(
+            path, "--ranks", 1, "--save-baseline", kept, "--baseline", ROOT / "tests" / "launch" / "baseline_1.json"
+        ).returncode
         == 0
     )
     kept.write_text(kept.read_text(), encoding="utf-16")

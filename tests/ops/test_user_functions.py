@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from layouts import RANK_COUNTS, axis_choices, check_anywhere, check_on_ranks, on_device, on_mesh, seeds, shapes
 from oracles import KINDS, assert_same_bits, exact_sum, values
-from test_random import reference_draw
+from reference_stream import reference_draw
 
 import spmd
 from spmd.random import Generator, uniform32x4_at, uniform_at

@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from layouts import RANK_COUNTS, check_anywhere, on_device, on_mesh, seeds, shapes
 from oracles import assert_same_bits, host
-from test_random import reference_draw, reference_words
+from reference_stream import reference_draw, reference_words
 
 import spmd
-from spmd.kernels.compiler.kernel.kernel import Kernel
+from spmd.kernels.compiler.kernel import Kernel
 from spmd.kernels.random import samplers
 from spmd.random import Generator, normal32_at, normal_at, uniform32_at, uniform32x4_at, uniform_at, words_at
 
