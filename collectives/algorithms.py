@@ -1,4 +1,4 @@
-"""Finishes reductions across ranks."""
+"""Finishes reductions across ranks. The caller holds the group's turn."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..kernels.backend.devices import Array, module_of, to_host, to_module
+from ..kernels.backend.devices import Array, backend_of, module_of, to_host
 from ..kernels.floats.digits import Window
 from ..kernels.loops.states import Combine, alone
 from ..kernels.reduce.dispatch import reducer_for
@@ -43,7 +43,7 @@ def split_evenly(length: int, pieces: int) -> list[slice]:
     return [slice(*ends) for ends in pairwise(piece * size + min(piece, larger) for piece in range(pieces + 1))]
 
 
-def merge(group: Group, call: str, shares: Sequence[Share], serial: int = 0) -> list[Array]:
+def merge(group: Group, call: str, shares: Sequence[Share], lineage: int = 0) -> list[Array]:
     """A collective: each share's finished values. Small ones all travel with the header."""
     reducer, tally, ranks, full_bytes = shares[0]
     if (
@@ -52,7 +52,7 @@ def merge(group: Group, call: str, shares: Sequence[Share], serial: int = 0) -> 
         and len(ranks) == group.size
         and type(tally.words) is np.ndarray
     ):
-        return [reducer.finish(Tally(group.agree(call, [(tally.words, reducer.merge)], serial)[0], tally.window))]
+        return [reducer.finish(Tally(group.agree(call, [(tally.words, reducer.merge)], lineage)[0], tally.window))]
     # Small tallies on a part of the mesh share a second round.
     rounds: dict[Sequence[int] | None, list[int]] = {None: []}
     room = PAYLOAD_BYTES
@@ -63,7 +63,8 @@ def merge(group: Group, call: str, shares: Sequence[Share], serial: int = 0) -> 
     values: list[Array] = [None] * len(shares)
     for among, members in rounds.items():
         payloads = [(shares[index].tally.words, shares[index].reducer.merge) for index in members]
-        for index, words in zip(members, group.agree(call, payloads, serial, among)):
+        merged = group.agree(call, payloads, lineage) if among is None else group.merge_among(call, payloads, among)
+        for index, words in zip(members, merged):
             values[index] = shares[index].reducer.finish(Tally(words, shares[index].tally.window))
     for index, share in enumerate(shares):
         if values[index] is None:
@@ -71,9 +72,9 @@ def merge(group: Group, call: str, shares: Sequence[Share], serial: int = 0) -> 
     return values
 
 
-def in_common_window(group: Group, call: str, tally: Tally) -> Tally:
+def in_common_window(group: Group, call: str, tally: Tally, lineage: int = 0) -> Tally:
     """A collective."""
-    (ends,) = group.agree(call, [(np.array([-tally.window.low, tally.window.high]), np.maximum)])
+    (ends,) = group.agree(call, [(np.array([-tally.window.low, tally.window.high]), np.maximum)], lineage)
     return tally.widened(Window(-int(ends[0]), int(ends[1])))
 
 
@@ -107,7 +108,7 @@ def reduce_pieces(
     piece: Array,
     parts: dict[int, slice],
     gather: bool,
-    out: Array = None,
+    out: Array | None = None,
 ) -> Array:
     """`function` of the ranks' stacked pieces, among ranks that have agreed to.
 
@@ -136,9 +137,9 @@ def reduce_pieces(
     return out
 
 
-def combiner(group: Group, call: str, ranks: Sequence[int], gpu: bool) -> Combine:
+def combiner(group: Group, call: str, ranks: Sequence[int], gpu: bool, lineage: int = 0) -> Combine:
     """A collective. Each set of `ranks` may then call the result as often as it needs."""
-    group.open(call, gpu)
+    group.open(call, gpu, lineage)
     return combine_agreed(group, call, ranks)
 
 
@@ -152,8 +153,8 @@ def combine_agreed(group: Group, call: str, ranks: Sequence[int]) -> Combine:
             return reduce_pieces(group, function, piece, parts, gather=True)
         stack = np.zeros((len(ranks), *piece.shape), piece.dtype)
         stack[ranks.index(group.rank)] = to_host(piece)
-        (filled,) = group.agree(call, [(stack.view(np.uint8), np.bitwise_or)], ranks=ranks)
-        return function(to_module(filled.view(piece.dtype), module_of(piece)))
+        (filled,) = group.merge_among(call, [(stack.view(np.uint8), np.bitwise_or)], ranks)
+        return function(backend_of(piece).adopt(filled.view(piece.dtype)))
 
     return combine
 
@@ -193,17 +194,17 @@ def allreduce(
     piece: Array,
     ranks: Sequence[int],
     largest: int,
-    serial: int = 0,
-    out: Array = None,
+    lineage: int = 0,
+    out: Array | None = None,
 ) -> Array:
     """A collective: the elementwise reduction of the pieces of `ranks`. None has over `largest` elements.
 
     A contiguous `out` of the right dtype may be used for the result.
     """
     if share := piece_share(op, piece, ranks, largest):
-        return share.reducer.shaped(merge(group, call, [share], serial)[0], piece.shape)
+        return share.reducer.shaped(merge(group, call, [share], lineage)[0], piece.shape)
     reducer = piece_reducer(op, piece.dtype)
-    group.agree(call, (), serial)
+    group.agree(call, (), lineage)
     if out is None or out.dtype != reducer.dtype or not out.flags.c_contiguous:
         out = module_of(piece).empty(piece.shape, reducer.dtype)
     parts = dict(zip(ranks, split_evenly(piece.size, len(ranks))))

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, wraps
 from itertools import accumulate, pairwise
 from math import prod
-from typing import Any
+from typing import Any, Concatenate
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from ..kernels.backend.devices import Array, as_plain_operand, device_of, module_for, module_of, on_gpu
+from ..kernels.backend.devices import Array, as_plain_operand, backend_for, backend_of, module_of, on_gpu
 from ..kernels.backend.formats import checked_dtype
 from ..kernels.backend.shapes import kept_shape
 from ..kernels.reduce.bin_sums import bin_sums
@@ -27,13 +27,29 @@ from .algorithms import (
     split_evenly,
     travels_with_header,
 )
-from .entry import public
+from .entry import Parameters, Result, collective
+from .group import Group
 from .world import group_for
 
 
 @lru_cache(maxsize=1024)
 def _described(name: str, detail: object, dtype: np.dtype, shape: tuple[Any, ...], gpu: bool) -> str:
     return f"{name}({detail}) of {dtype} {shape}{' on a GPU' if gpu else ''}".replace("'", "")
+
+
+def _in_turn(
+    method: Callable[Concatenate[Communicator, Parameters], Result],
+) -> Callable[Concatenate[Communicator, Parameters], Result]:
+    @wraps(method)
+    def in_turn(self: Communicator, /, *arguments: Parameters.args, **options: Parameters.kwargs) -> Result:
+        with group_of_communicator(self).turn:
+            return method(self, *arguments, **options)
+
+    return in_turn
+
+
+def group_of_communicator(communicator: Communicator) -> Group:
+    return communicator._group
 
 
 class Communicator:
@@ -49,7 +65,8 @@ class Communicator:
     def __repr__(self) -> str:
         return f"Communicator(rank {self.rank} of {self.size})"
 
-    @public(rule="reducer merge")
+    @collective(guarantee="device", rule="reducer merge")
+    @_in_turn
     def allsum(self, a: Array, axis: int | Sequence[int] | None = None) -> Array:
         """The exact sum over `axis` of all ranks' blocks, which may differ in length along those axes."""
         try:
@@ -65,8 +82,9 @@ class Communicator:
         call = _described("allsum", None if axis is None else axes, dtype, shape, on_gpu(a))
         return reducer.shaped(merge(self._group, call, [share])[0], shape)[()]
 
-    @public(rule="reducer merge")
-    def allreduce(self, a: Array, op: str = "sum", out: Array = None) -> Array:
+    @collective(guarantee="device", rule="reducer merge")
+    @_in_turn
+    def allreduce(self, a: Array, op: str = "sum", out: Array | None = None) -> Array:
         """The elementwise reduction of all ranks' arrays, in their dtype; `any` and `all` give bool."""
         try:
             a = _reducible(a, op)
@@ -84,7 +102,8 @@ class Communicator:
             target[...] = result
         return out
 
-    @public(rule="reducer merge")
+    @collective(guarantee="device", rule="reducer merge")
+    @_in_turn
     def reduce_scatter(self, a: Array, op: str = "sum") -> Array:
         """This rank's part of `np.array_split(allreduce(a, op), size)`."""
         try:
@@ -97,7 +116,8 @@ class Communicator:
         out = reduce_pieces(self._group, piece_reducer(op, a.dtype).reduce, a.reshape(-1), parts, gather=False)
         return out.reshape(a[rows[self.rank]].shape)
 
-    @public(rule="reducer merge", waits=True)
+    @collective(guarantee="device", rule="reducer merge", waits=True)
+    @_in_turn
     def bincount(self, idx: Array, weights: Array, length: int) -> Array:
         """Row k is the exact sum of all ranks' `weights` whose `idx` is k. Each rank may have any number.
 
@@ -113,13 +133,15 @@ class Communicator:
         call = _described("bincount", length, dtype, weights.shape[1:], on_gpu(idx))
         return bin_sums(idx, weights, length, dtype, combiner(self._group, call, self._group.ranks, on_gpu(idx)))
 
-    @public(rule="exchange")
+    @collective(guarantee="device", rule="exchange")
+    @_in_turn
     def allgather(self, a: Array) -> Array:
         """All ranks' arrays, of any lengths, concatenated in rank order. A scalar counts as one row."""
         a, lengths = self._share_lengths("allgather", a)
         return self._collect([a] * self.size, lengths)
 
-    @public(rule="exchange")
+    @collective(guarantee="device", rule="exchange")
+    @_in_turn
     def alltoall(self, a: Array) -> Array:
         """Sends part r of `np.array_split(a, size)` to rank r, and concatenates what arrives."""
         a, lengths = self._share_lengths("alltoall", a)
@@ -141,23 +163,24 @@ class Communicator:
         self._group.exchange(list(enumerate(outgoing)), list(enumerate(parts)), on_gpu(own))
         return out
 
-    @public(rule="exchange")
-    def broadcast(self, a: Array = None, root: int = 0) -> Array:
+    @collective(guarantee="device", rule="exchange")
+    @_in_turn
+    def broadcast(self, a: Array | None = None, root: int = 0) -> Array:
         """A copy of `root`'s array. What the other ranks pass is ignored."""
 
         def describe() -> Any:
             if not 0 <= operator.index(root) < self.size:
                 raise ValueError(f"root {root} is not one of the {self.size} ranks")
             own = as_plain_operand(a) if self.rank == root else None
-            return None if own is None else (own.shape, checked_dtype(own.dtype).str, device_of(own))
+            return None if own is None else (own.shape, checked_dtype(own.dtype).str, backend_of(own).name)
 
         shape, dtype, device = self._group.share_outcome(f"broadcast(root={root})", describe)[root]
-        out = as_plain_operand(a) if self.rank == root else module_for(device).empty(shape, dtype)
+        out = as_plain_operand(a) if self.rank == root else backend_for(device).xp.empty(shape, dtype)
         # A binomial tree: the ranks that have the array double in each round.
         distance = (self.rank - root) % self.size
         for step in (1 << level for level in range((self.size - 1).bit_length())):
-            sends = [((self.rank + step) % self.size, out)] * (distance < step and distance + step < self.size)
-            receives = [((self.rank - step) % self.size, out)] * (step <= distance < 2 * step)
+            sends = [((self.rank + step) % self.size, out)] if distance < min(step, self.size - step) else []
+            receives = [((self.rank - step) % self.size, out)] if step <= distance < 2 * step else []
             self._group.exchange(sends, receives, on_gpu(out))
         return out.astype(dtype, order="C") if self.rank == root else out
 

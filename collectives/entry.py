@@ -2,38 +2,66 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial, wraps
-from typing import Any, Literal, NamedTuple, TypeVar, cast
+from typing import Literal, ParamSpec, TypeVar
 
 from ..kernels.backend.float_modes import ieee_mode, is_ieee_mode
 
 #: The same bits from run to run; also on any ranks and layout; also on any CPU or GPU.
 Guarantee = Literal["run", "layout", "device"]
-Function = TypeVar("Function", bound=Callable[..., Any])
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 
-class Operation(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Operation:
+    #: Baselines store it, so it never changes.
     name: str
     guarantee: Guarantee
     #: Its sharding rule for a matrix, or the way in which it moves data.
     rule: str
     #: Whether the host may wait for the GPU.
     waits: bool
+    function: Callable[..., object]
+
+
+@dataclass(frozen=True)
+class Call:
+    operation: Operation
+    arguments: tuple[object, ...]
+    options: dict[str, object]
+
+    def values(self) -> Iterator[object]:
+        return values_in([*self.arguments, *self.options.values()])
+
+
+def leaves(name: str, value: object, longest: float = float("inf")) -> Iterator[tuple[str, object]]:
+    """What nested lists, tuples and dicts of up to `longest` items hold, each with a name such as `name[0]`."""
+    if type(value) in (tuple, list, dict) and isinstance(value, tuple | list | dict) and len(value) <= longest:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(f"{name}[{key!r}]", item, longest)
+    else:
+        yield name, value
+
+
+def values_in(values: Iterable[object]) -> Iterator[object]:
+    return (leaf for value in values for _, leaf in leaves("", value))
 
 
 OPERATIONS: list[Operation] = []
-#: `hook(operation, arguments, options, proceed)` runs around each call by the user, and returns `proceed()`.
-HOOKS: list[Callable[[Operation, tuple, dict, Callable[[], Any]], Any]] = []
+#: `hook(call, proceed)` runs around each call by the user, and returns `proceed()`. A later hook is further out.
+HOOKS: list[Callable[[Call, Callable[[], object]], object]] = []
 
 _inside = ContextVar("inside_an_operation", default=False)
 
 
-def _hooked(described: Operation, function: Callable[..., Any], arguments: tuple, options: dict) -> Any:
-    proceed = partial(function, *arguments, **options)
+def _hooked(call: Call) -> object:
+    proceed = partial(call.operation.function, *call.arguments, **call.options)
     for hook in HOOKS:
-        proceed = partial(hook, described, arguments, options, proceed)
+        proceed = partial(hook, call, proceed)
     token = _inside.set(True)
     try:
         return proceed()
@@ -41,22 +69,28 @@ def _hooked(described: Operation, function: Callable[..., Any], arguments: tuple
         _inside.reset(token)
 
 
-def public(
-    guarantee: Guarantee = "device", rule: object = "composite", waits: bool = False, name: str = ""
-) -> Callable[[Function], Function]:
-    def register(function: Function) -> Function:
-        described = Operation(name or function.__qualname__.strip("_"), guarantee, str(rule), waits)
-        OPERATIONS.append(described)
+def entry_to(operation: Operation, function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """What users call in place of the operation's `function`."""
 
-        @wraps(function)
-        def entry(*arguments: Any, **options: Any) -> Any:
-            if not is_ieee_mode():
-                with ieee_mode():
-                    return entry(*arguments, **options)
-            if HOOKS and not _inside.get():
-                return _hooked(described, function, arguments, options)
-            return function(*arguments, **options)
+    @wraps(function)
+    def entry(*arguments: Parameters.args, **options: Parameters.kwargs) -> Result:
+        if not is_ieee_mode():
+            with ieee_mode():
+                return entry(*arguments, **options)
+        if HOOKS and not _inside.get():
+            return _hooked(Call(operation, arguments, options))  # type: ignore[return-value]
+        return function(*arguments, **options)
 
-        return cast(Function, entry)
+    return entry
+
+
+def collective(
+    *, guarantee: Guarantee, rule: str, waits: bool = False
+) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
+    """Decorator for an operation on plain arrays."""
+
+    def register(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+        OPERATIONS.append(operation := Operation(function.__qualname__, guarantee, rule, waits, function))
+        return entry_to(operation, function)
 
     return register

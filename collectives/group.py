@@ -5,11 +5,13 @@ from __future__ import annotations
 import builtins
 import hashlib
 import json
+import struct
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import count
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -24,6 +26,11 @@ if TYPE_CHECKING:
 #: Contiguous NumPy arrays of integers, each with the ufunc that merges it.
 Payloads = Sequence[tuple[np.ndarray, np.ufunc]]
 
+#: For each step of recursive doubling: the peer, whether to send, and whether to receive.
+Steps = tuple[tuple[int, bool, bool], ...]
+
+#: A hash of the call, and its operands' lineage.
+_HEADER = struct.Struct("<qq")
 _DISAGREED = b"\xff" * HEADER_BYTES
 _TEXT = b"\xfd" * HEADER_BYTES
 _SHARED_ERRORS = (
@@ -50,13 +57,13 @@ active_log: ContextVar[list[Collective] | None] = ContextVar("active_log", defau
 
 
 @lru_cache(maxsize=4096)
-def _signature(call: str) -> bytes:
-    return hashlib.blake2b(call.encode(errors="replace"), digest_size=8).digest()
+def _signature(call: str) -> int:
+    return int.from_bytes(hashlib.blake2b(call.encode(errors="replace"), digest_size=8).digest(), signed=True)
 
 
 @lru_cache(maxsize=1024)
-def _steps(rank: int, ranks: Sequence[int]) -> list[tuple[int, bool, bool]]:
-    return [(ranks[peer], sends, receives) for peer, sends, receives in partners(ranks.index(rank), len(ranks))]
+def _steps(rank: int, ranks: Sequence[int]) -> Steps:
+    return tuple((ranks[peer], sends, receives) for peer, sends, receives in partners(ranks.index(rank), len(ranks)))
 
 
 def _outcome_of(error: Exception) -> dict[str, Any]:
@@ -74,86 +81,121 @@ def _values(outcomes: list[dict[str, Any]], own_error: Exception | None) -> list
     return [outcome["value"] for outcome in outcomes]
 
 
+def _disagreement(calls: list[dict[str, Any]]) -> CollectiveError:
+    if len({each["call"] for each in calls}) > 1:
+        return CollectiveError(
+            "ranks disagree about a collective. All ranks must make the same calls, in the same order:"
+            + by_rank([f"{each['call']} at {each['line']}" for each in calls])
+        )
+    return CollectiveError(
+        f"ranks disagree about the arrays that reach a collective, {calls[0]['call']}. Here or earlier, some have used "
+        "another array, number or index than others, such as an unseeded random one, or have skipped an operation or "
+        "a write. `spmd check` finds the first line that differs:"
+        + by_rank([f"lineage {each['lineage'] % 2**64:016x} at {each['line']}" for each in calls])
+    )
+
+
 class Group:
     """A collective calls `agree`, on all ranks, before it moves any data. One rank needs no transport."""
 
     def __init__(self, transport: Transport | None) -> None:
-        self._transport: Any = transport
+        self.transport: Any = transport
         self.rank, self.size = (transport.rank, transport.size) if transport else (0, 1)
         self.ranks = range(self.size)
         #: Equal for groups of the same ranks, although each is a channel of its own.
         self.members = (transport.members or object()) if transport else (0,)
-        #: Numbers the pending results, so that ranks cannot merge different ones of equal shape.
-        self.next_serial = count(1).__next__
+        #: Held from a collective's header to its last message, so that threads take turns.
+        self.turn = threading.RLock()
         self._steps = _steps(self.rank, self.ranks)
         self._gone: int | None = None
+        self._collectives = 0
         #: A hash of what all ranks should have had in common since the last collective, and the last such thing.
         self._vouched = 0
         self._last_vouched: tuple[str, tuple[int, ...]] | None = None
 
+    def position(self) -> int:
+        """A number that all ranks share, and that each collective and each `vouch_for` changes."""
+        return hash((self._collectives, self._vouched))
+
     def start_afresh(self) -> None:
-        """A collective, for ranks that have made different numbers of pending results."""
-        self.next_serial = count(max(self.share("a fresh start", self.next_serial()))).__next__
+        """For ranks that have gone different ways, as after an error."""
+        self._vouched = 0
 
     def vouch_for(self, meaning: str, *numbers: int) -> None:
         """The next collective's header also checks, at no cost, that all ranks have had these numbers."""
-        self._vouched = hash((self._vouched, *numbers)) & (1 << 62) - 1
+        self._vouched = hash((self._vouched, *numbers))
         self._last_vouched = (meaning, numbers)
 
     def agree(
-        self,
-        call: str,
-        payloads: Payloads = (),
-        serial: int = 0,
-        ranks: Sequence[int] | None = None,
-        refusal: Exception | None = None,
+        self, call: str, payloads: Payloads = (), lineage: int = 0, refusal: Exception | None = None
     ) -> list[np.ndarray]:
-        """Checks that all ranks make the same `call`, and returns the small `payloads`, merged on the way.
+        """Checks that all ranks make the same `call` on arrays of this `lineage`, and merges the small `payloads`."""
+        with self.turn:
+            vouched, self._vouched = self._vouched, 0
+            header = _HEADER.pack(_signature(call), lineage ^ vouched)
+            while (merged := self._merged(call, header, payloads, self._steps)) is None:
+                described = call
+                if vouched and self._last_vouched:
+                    described += ", after {} {},".format(*self._last_vouched)
+                own = {"value": {"call": described, "lineage": lineage, "line": users_line()}}
+                calls = _values(self._gather(call, _outcome_of(refusal) if refusal else own), refusal)
+                # A rank that gave None has only made an `offer`, and goes on to its next collective.
+                if None not in calls:
+                    raise _disagreement(calls)
+            self._collectives += 1
+            return merged
 
-        Only a collective that all ranks have already agreed on may go on among some `ranks`.
-        """
-        merged: list[Any] = [words for words, _ in payloads]
-        header, vouched = _signature(call) + (serial ^ self._vouched).to_bytes(8), self._vouched
-        self._vouched = 0
-        agreed, handed_over = True, False
-        steps = self._steps if ranks is None else _steps(self.rank, ranks)
+    def offer(self, call: str, lineage: int) -> bool:
+        """Whether all ranks offer this collective now. Any other that they open instead waits for this rank."""
+        with self.turn, suppress(RankGoneError):
+            if self._merged(call, _HEADER.pack(_signature(call), lineage), (), self._steps) is not None:
+                return True
+            _values(self._gather(call, {"value": None}), None)
+        return False
+
+    def merge_among(self, call: str, payloads: Payloads, ranks: Sequence[int]) -> list[np.ndarray]:
+        """A further round of a collective that all ranks have agreed on, among some of them."""
+        merged = self._merged(
+            call, _HEADER.pack(_signature(call), 0), payloads, _steps(self.rank, ranks), is_header=False
+        )
+        if merged is None:
+            raise CollectiveError(f"ranks have parted in the middle of {call} at {users_line()}")
+        return merged
+
+    def _merged(
+        self, call: str, header: bytes, payloads: Payloads, steps: Steps, is_header: bool = True
+    ) -> list[np.ndarray] | None:
+        """Recursive doubling, in which one differing header reaches every rank. Then all give None."""
+        merged = [words for words, _ in payloads]
         if steps and (log := active_log.get()) is not None:
-            log += [Collective(call, users_line())] * (ranks is None or not log)
+            if is_header or not log:
+                log.append(Collective(call, users_line()))
             log[-1].bytes += sum(sends for _, sends, _ in steps) * sum(words.nbytes for words in merged)
-        # Recursive doubling, in which one differing header reaches every rank as `_DISAGREED`.
+        handed_over = False
         for peer, sends, receives in steps:
-            note = b"".join([header if agreed else _DISAGREED, *merged]) if sends else None
-            answer = self._transport.swap(peer, note, receives) if self._gone is None else GOODBYE
-            if receives and agreed and answer.startswith(header):
+            note = b"".join([header, *merged]) if sends else None
+            answer = self.transport.swap(peer, note, receives) if self._gone is None else GOODBYE
+            if receives and answer.startswith(header) and header is not _DISAGREED:
                 offset = HEADER_BYTES
                 for index, (words, merge) in enumerate(payloads):
                     theirs = np.ndarray(words.shape, words.dtype, answer, offset)
                     merged[index] = theirs.copy() if handed_over else merge(merged[index], theirs)
                     offset += words.nbytes
             elif receives:
-                agreed = False
+                header = _DISAGREED
                 self._check_present(peer, answer, call)
             # A rank that only sent gets the result back, not a part to merge.
             handed_over = not receives
-        if not agreed:
-            described = f"{call} (pending result number {serial})" if serial else call
-            if vouched and self._last_vouched:
-                described += ", after {} {},".format(*self._last_vouched)
-            own = _outcome_of(refusal) if refusal else {"value": f"{described} at {users_line()}"}
-            raise CollectiveError(
-                "ranks disagree about a collective. All ranks must make the same calls, in the same order:"
-                + by_rank(_values(self._gather(call, own), refusal))
-            )
-        return merged
+        return None if header is _DISAGREED else merged
 
     def refuse(self, name: str, error: Exception) -> NoReturn:
         """Joins the collective that this rank has bad input for, so that the other ranks raise its error too."""
         self.agree(f"{name} with bad input ({error})", refusal=error)
         raise error
 
-    def open(self, call: str, gpu: bool) -> None:
+    def open(self, call: str, gpu: bool, lineage: int = 0) -> None:
         """Agrees on a collective in which only some ranks may go on to exchange."""
-        self.agree(call)
+        self.agree(call, (), lineage)
         if gpu:
             _ = self.nccl  # Starting NCCL takes all ranks.
 
@@ -165,52 +207,53 @@ class Group:
                 "This is a collective: all ranks must call it"
             )
 
-    def _gather(self, call: str, value: Any) -> list[Any]:
+    def _gather(self, call: str, value: object) -> list[Any]:
         """Every rank's JSON value, in rounds that double what each rank knows."""
         known = {str(self.rank): value}
         for peer, sends, receives in self._steps:
             text = np.frombuffer(json.dumps(known).encode(), np.uint8)
-            answer = self._transport.swap(peer, _TEXT + len(text).to_bytes(8) if sends else None, receives)
+            answer = self.transport.swap(peer, _TEXT + len(text).to_bytes(8) if sends else None, receives)
             if receives:
                 self._check_present(peer, answer, call)
             theirs = np.empty(int.from_bytes(answer[HEADER_BYTES : HEADER_BYTES + 8]) if receives else 0, np.uint8)
-            self._transport.exchange([(peer, text)] * sends, [(peer, theirs)] * receives)
+            self.transport.exchange([(peer, text)] if sends else [], [(peer, theirs)] if receives else [])
             known.update(json.loads(theirs.tobytes()) if receives else {})
         return [known[str(rank)] for rank in self.ranks]
 
-    def share(self, call: str, value: Any) -> list[Any]:
+    def share(self, call: str, value: object, lineage: int = 0) -> list[Any]:
         """A collective: every rank's small JSON value."""
-        self.agree(call)
-        return self._gather(call, value)
+        with self.turn:
+            self.agree(call, (), lineage)
+            return self._gather(call, value)
 
-    def share_count(self, call: str, count: int) -> list[int]:
+    def share_count(self, call: str, count: int, lineage: int = 0) -> list[int]:
         """Like `share`, but within the header where that has room."""
         if 8 * self.size > PAYLOAD_BYTES:
-            return self.share(call, count)
+            return self.share(call, count, lineage)
         counts = np.zeros(self.size, np.int64)
         counts[self.rank] = count
-        return self.agree(call, [(counts, np.add)])[0].tolist()
+        return self.agree(call, [(counts, np.add)], lineage)[0].tolist()
 
-    def share_outcome(self, call: str, attempt: Callable[[], Any]) -> list[Any]:
+    def share_outcome(self, call: str, attempt: Callable[[], object], lineage: int = 0) -> list[Any]:
         """Like `share`, for a value that some ranks may fail to produce. Then all ranks raise that error."""
         own_error = None
         try:
             outcome = {"value": attempt()}
         except Exception as error:
             own_error, outcome = error, _outcome_of(error)
-        return _values(self.share(call, outcome), own_error)
+        return _values(self.share(call, outcome, lineage), own_error)
 
     @cached_property
     def nccl(self) -> NcclTransport | None:
         """The first use is a collective."""
-        if self.size == 1 or not self._transport.has_processes:
+        if self.size == 1 or not self.transport.has_processes:
             return None
         from .transports.nccl import connect
 
         return connect(self)
 
     def exchange(self, sends: Messages, receives: Messages, gpu: bool) -> None:
-        """Moves arrays of any strides between ranks that have agreed to. All ranks call this."""
+        """Moves arrays of any strides between ranks that have agreed to. All ranks call this, holding the turn."""
         kept, packed, landings, copies = [], [], [], []
         for peer, array in sends:
             if peer == self.rank:
@@ -220,14 +263,16 @@ class Group:
         for peer, array in receives:
             if peer == self.rank:
                 array[...] = kept.pop(0).reshape(array.shape)
+            elif not array.size:
+                continue
             elif _is_packed(array):
-                landings += [(peer, array)] if array.size else []
+                landings.append((peer, array))
             else:
                 landings.append((peer, module_of(array).empty(array.shape, array.dtype.newbyteorder("="))))
                 copies.append((array, landings[-1][1]))
         if log := active_log.get():
             log[-1].bytes += sum(array.nbytes for _, array in packed)
-        transport: Any = (self.nccl or self._transport) if gpu else self._transport
+        transport: Any = (self.nccl or self.transport) if gpu else self.transport
         if packed or landings:
             (transport.exchange_from_gpu if gpu else transport.exchange)(packed, landings)
         for array, landing in copies:

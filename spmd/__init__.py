@@ -1,13 +1,11 @@
 """Sharded NumPy and CuPy arrays with the same bits on any number of ranks, any layout, CPU or GPU."""
 
-# Importing a module registers its operations.
 from . import random, rules
 from .collectives import CollectiveError, Communicator, simulate
 from .collectives.ending import watch_for_the_end
 from .core.array import ShardedArray
 from .core.guarantees import require
 from .core.mesh import Mesh
-from .core.pending import resolve
 from .core.streams import policy, synchronize
 from .debug.inspection import fingerprint, print, record
 from .debug.pictures import log_collectives, visualize
@@ -18,10 +16,10 @@ from .io.store import store
 from .kernels.backend.float_modes import GuaranteeError
 from .kernels.frontend.expressions import global_index
 from .kernels.frontend.values import KernelError
-from .ops import cumulative, extremes, quantiles, scattering  # noqa: F401
 from .ops.accumulator import Accumulator
 from .ops.creation import arange, empty, full, linspace, ones, zeros
 from .ops.indexing import take
+from .ops.layouts import resolve
 from .ops.local_map import local_map
 from .ops.shifting import halo
 from .ops.statistics import nanaverage, reduction_grad

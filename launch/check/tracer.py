@@ -16,14 +16,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...collectives.entry import HOOKS, Operation
+from ...collectives.communicator import Communicator, group_of_communicator
+from ...collectives.entry import HOOKS, Call, leaves
 from ...collectives.errors import users_line
 from ...collectives.group import Group
 from ...collectives.world import group_for, simulated_world
 from ...core.array import ShardedArray
-from ...core.mesh import Mesh
+from ...core.family import Resident, mesh_holding
+from ...core.mesh import Mesh, group_of
+from ...core.operands import held_block, is_exposed, is_pending, stand_in
 from ...core.pending import SETTLED_HOOKS
 from ...core.read_only import ReadOnlyBlock
+from ...core.views import check_with_all_ranks, is_remote, may_be_out_of_date
 from ...debug.inspection import parts_of_value, rows_by_id
 from ...kernels.backend.devices import Array, as_plain_array, on_gpu, to_host
 from ...kernels.reduce.fingerprint import block_hash, rows_hash
@@ -37,6 +41,7 @@ _SILENT = frozenset(["resolve", "float, int, bool, item", "Generator.per_rank"])
 #: Their plain arguments may differ between ranks.
 _TAKE_LOCAL_VALUES = frozenset(["from_local", "gather", "store", "fingerprint"])
 _REDUCTIONS = frozenset(f"Communicator.{name}" for name in ("allsum", "allreduce", "reduce_scatter", "bincount"))
+_LONGEST_LISTED = 1000
 _NUMBERS = (bool, int, float, complex, np.generic)
 
 
@@ -74,16 +79,25 @@ def _whole(array: Array) -> _Part:
     return _Part(array, array.shape, tuple(slice(0, length) for length in array.shape))
 
 
-def _leaves(role: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if type(value) in (tuple, list, dict) and len(value) <= 1000:
-        for key, item in value.items() if type(value) is dict else enumerate(value):
-            yield from _leaves(f"{role}[{key!r}]", item)
-    else:
-        yield role, value
+def _leaves(role: str, value: object) -> Iterator[tuple[str, object]]:
+    return leaves(role, value, _LONGEST_LISTED)
 
 
-def _stand_in(x: Any) -> Any:
-    return ShardedArray(x._mesh, x._layout, x._block, x._pending) if type(x) is ShardedArray else x
+def _stand_in(x: object) -> object:
+    return stand_in(x) if type(x) is ShardedArray else x
+
+
+def _is_behind(value: object) -> bool:
+    return type(value) is ShardedArray and may_be_out_of_date(value)
+
+
+def _group_behind(value: object) -> Group | None:
+    """Of an array, an accumulator, a mesh or a `Communicator`."""
+    if isinstance(value, Resident):
+        value = mesh_holding(value)
+    if isinstance(value, Communicator):
+        return group_of_communicator(value)
+    return group_of(value) if isinstance(value, Mesh) else None
 
 
 @lru_cache(maxsize=1024)
@@ -142,8 +156,8 @@ class Tracer:
 
     def _described(self, key: str, role: str, value: Any) -> list[Any] | None:
         if type(value) is ShardedArray:
-            if not value._pending:
-                return self._summary(key, role, _Part(value._block, value.shape, value.local_slices))
+            if not is_pending(value):
+                return self._summary(key, role, _Part(held_block(value), value.shape, value.local_slices))
             identity = id(value)
             self._waiting[identity] = weakref.ref(value, lambda _: self._waiting.pop(identity, None)), key, role
             return None
@@ -175,6 +189,8 @@ class Tracer:
         is_one_number = isinstance(x, _NUMBERS) and ids is None
         parts = [("value", x)] if is_one_number else parts_of_value(x)
         for role, part in parts:
+            if type(part) is ShardedArray:
+                check_with_all_ranks(part)
             if isinstance(part, str):
                 values[role] = ["text", [], 0, None, part]
             elif ids is None:
@@ -188,7 +204,7 @@ class Tracer:
     def _is_input(self, name: str, value: Any, options: dict) -> bool:
         """Whether no traced operation has given this value."""
         if type(value) is ShardedArray:
-            return not value._pending and value._storage is not None and value._storage.is_exposed
+            return is_exposed(value) and not is_pending(value) and not is_remote(value)
         if name in _TAKE_LOCAL_VALUES or options.get("root") is not None:
             return False
         is_in_memory = type(value) in (np.ndarray, ReadOnlyBlock) or on_gpu(value)
@@ -224,15 +240,15 @@ class Tracer:
         """Not right after the save, since the script may go on to rename its checkpoint."""
         if not (self._orders.stops_at_checkpoint and self._saved):
             return False
-        groups = (getattr(getattr(each, "_mesh", each), "_group", None) for each in arguments)
-        return any(isinstance(group, Group) and group.size == self._size for group in groups)
+        return any(group and group.size == self._size for group in map(_group_behind, arguments))
 
     def _skip(self, name: str, is_split: bool) -> None:
         if (name, is_split) not in self._skipped:
             self._skipped.add((name, is_split))
             self.write(skipped=name, is_split=is_split)
 
-    def around(self, strand: Strand, described: Operation, arguments: tuple, options: dict, proceed: Callable) -> Any:
+    def around(self, strand: Strand, call: Call, proceed: Callable[[], object]) -> object:
+        described, arguments, options = call.operation, call.arguments, call.options
         name = f"numpy.{arguments[0].__name__}" if described.name == "ufunc" else described.name
         is_checkpoint = name.endswith("_checkpoint")
         if self._is_done or (not is_checkpoint and self._stops_before(arguments)):
@@ -254,41 +270,42 @@ class Tracer:
     def _traced(self, strand: Strand, name: str, arguments: tuple, options: dict, proceed: Callable[[], Any]) -> Any:
         self._rows_may_move |= name == "from_local"
         given = [*((f"argument {index}", each) for index, each in enumerate(arguments, 1)), *options.items()]
-        leaves, key = [leaf for role, value in given for leaf in _leaves(role, value)], strand.key()
+        listed, key = [leaf for role, value in given for leaf in _leaves(role, value)], strand.key()
         has_inputs = not (name.startswith("Communicator") or "at" in options or self._orders.records_only)
-        inputs = [(role, value) for role, value in leaves if has_inputs and self._is_input(name, value, options)]
+        inputs = [(role, value) for role, value in listed if has_inputs and self._is_input(name, value, options)]
         values = {role: self._described(key, role, value) for role, value in inputs}
         result = proceed()
         if name in _REDUCTIONS:
-            group, outputs = arguments[0]._group, [("result", self._reduced(name, arguments, options, result))]
+            group, outputs = _group_behind(arguments[0]), [("result", self._reduced(name, arguments, options, result))]
         else:
             changed = [("target", arguments[0])] if result is None and arguments and name != "gather" else []
             outputs = [
                 (role, each) for role, each in (*_leaves("result", result), *changed) if type(each) is ShardedArray
             ]
-            group = self._group_of(name, [each for _, each in (*outputs, *leaves)])
+            group = self._group_of(name, [each for _, each in (*outputs, *listed)])
         # Ranks do not all take part in work on plain arrays, or on a part of the job.
         if group is None or group.size != self._size:
             if group is not None or name.startswith(("kernel", "Communicator")) or "at" in options:
                 self._skip(name, is_split=group is not None)
             return result
         if not self._orders.records_only:
-            values |= {role: self._described(key, role, each) for role, each in outputs}
+            # A remote view that is behind its base has that base's values, which have been compared.
+            current = [(role, each) for role, each in outputs if not _is_behind(each)]
+            values |= {role: self._described(key, role, each) for role, each in current}
         self._write_event(strand, strand.take_key(), name, values, on_own_communicator=group is not self._group)
         return result
 
     def _group_of(self, name: str, values: list[Any]) -> Group | None:
         """The ranks that have made a call with these results and arguments."""
         if not name.endswith("_checkpoint"):
-            return next((each._mesh._group for each in values if type(each) is ShardedArray), None)
-        meshes = (getattr(each, "_mesh", each) for each in values)
-        return next((mesh._group for mesh in meshes if isinstance(mesh, Mesh)), self._group)
+            return next((group_of(each.mesh) for each in values if type(each) is ShardedArray), None)
+        return next(filter(None, map(_group_behind, values)), self._group)
 
 
-def _around(described: Operation, arguments: tuple, options: dict, proceed: Callable[[], Any]) -> Any:
+def _around(call: Call, proceed: Callable[[], object]) -> object:
     strand = current_strand()
     if strand and strand.tracer.is_active:
-        return strand.tracer.around(strand, described, arguments, options, proceed)
+        return strand.tracer.around(strand, call, proceed)
     return proceed()
 
 

@@ -3,28 +3,24 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from functools import cache
-from typing import Any
 
-from ..collectives.entry import HOOKS, Operation
-from ..kernels.backend.devices import module_for
+from ..collectives.entry import HOOKS, Call
+from ..kernels.backend.devices import backend_for
 from ..kernels.backend.launchers import this_launch
+from .family import Resident
 from .streams import streams
 
 
-def _gpus_in(values: Iterable[Any]) -> Iterator[int]:
-    """Those of the meshes among the values, and of their arrays and accumulators."""
-    for value in values:
-        if type(value) in (tuple, list, dict):
-            yield from _gpus_in(value.values() if type(value) is dict else value)
-        elif (gpu := getattr(getattr(value, "_mesh", value), "_gpu", None)) is not None:
-            yield gpu
+def _gpu_of(value: object) -> int | None:
+    """That of a mesh, or of an array or accumulator on one."""
+    return getattr(value._mesh if isinstance(value, Resident) else value, "_gpu", None)
 
 
 class _Gpus:
     def __init__(self) -> None:
-        self._cuda = cuda = module_for("cuda").cuda
+        self._cuda = cuda = backend_for("cuda").xp.cuda
         try:
             self.count = cuda.runtime.getDeviceCount()
             # A thread has a context once it has chosen a GPU, or has used one.
@@ -43,10 +39,10 @@ class _Gpus:
         current = self._cuda.runtime.getDevice()
         return self._usual if current == 0 and threading.current_thread() is not self._thread else current
 
-    def __call__(self, described: Operation, arguments: tuple, options: dict, proceed: Callable[[], Any]) -> Any:
+    def __call__(self, call: Call, proceed: Callable[[], object]) -> object:
         """Runs an operation on its operands' GPU."""
-        gpu = next(_gpus_in([*arguments, *options.values()]), None)
-        if gpu is None and not described.name.startswith(("Communicator", "kernel")):
+        gpu = next((gpu for gpu in map(_gpu_of, call.values()) if gpu is not None), None)
+        if gpu is None and not call.operation.name.startswith(("Communicator", "kernel")):
             gpu = self.for_a_new_mesh()
         if gpu is None or gpu == self._cuda.runtime.getDevice():
             return proceed()

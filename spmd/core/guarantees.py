@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import os
 from contextvars import ContextVar
-from typing import Any, get_args
+from typing import get_args
 
-from ..collectives.entry import Guarantee
+from ..collectives.entry import Guarantee as Guarantee
+from ..kernels.backend import config
 from ..kernels.backend.float_modes import GuaranteeError
 
 _LEVELS = {name: level for level, name in enumerate(get_args(Guarantee))}
 _MEANINGS = {"run": "only from run to run", "layout": "on any layout, but not on every device"}
 
 
-def _checked(guarantee: Any, source: str) -> str:
+def _checked(guarantee: str, source: str) -> str:
     if guarantee not in _LEVELS:
         raise ValueError(f'{source} must be "run", "layout" or "device", not {guarantee!r}')
     return guarantee
 
 
 _required: ContextVar[str | None] = ContextVar("required", default=None)
-_BY_ENVIRONMENT = os.environ.get("SPMD_REQUIRE") or None
 
 
 class require:
@@ -40,7 +39,7 @@ class require:
 
 
 def check_guarantee(name: str, declared: str, by_default: str = "layout") -> None:
-    required = _required.get() or _checked(_BY_ENVIRONMENT or by_default, "SPMD_REQUIRE")
+    required = _required.get() or _checked(config.REQUIRED_GUARANTEE or by_default, "SPMD_REQUIRE")
     if _LEVELS[_checked(declared, "a guarantee")] < _LEVELS[required]:
         raise GuaranteeError(
             f'{name} gives the same bits {_MEANINGS[declared]}, and this program requires "{required}": '

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import sys
+import weakref
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, SupportsIndex
 
 import numpy as np
 
-from ..kernels.backend.devices import Array
+from ..kernels.backend.devices import Array, module_of, on_gpu
 
 # The methods that would give a subclass for new memory too.
 _ALLOCATING = """__getitem__ __copy__ __deepcopy__ argmax argmin argpartition argsort astype byteswap
@@ -72,3 +74,23 @@ def read_only(array: Array) -> Array:
         array = array.view(ReadOnlyBlock)
         array.flags.writeable = False
     return array
+
+
+def protected(block: Array) -> Array:
+    """For the user's function, whose writes must not reach the operand. CuPy has no read-only arrays."""
+    return block.copy(order="K") if on_gpu(block) else read_only(block)
+
+
+def is_only_in(blocks: list[Array], index: int) -> bool:
+    """Whether a block's memory is writable, and can be reached through this one entry alone."""
+    # Each count is the one holder's reference and that of the call's argument. A view refers to its base.
+    if sys.getrefcount(blocks[index]) > 2 or weakref.getweakrefcount(blocks[index]):
+        return False
+    block = blocks[index]
+    if block.base is not None:
+        return False
+    if not on_gpu(block):
+        return block.flags.owndata and block.flags.writeable
+    # A CuPy array without a base may still wrap another array's pointer, or another library's memory.
+    is_pooled = isinstance(block.data.mem, module_of(block).cuda.memory.PooledMemory)
+    return is_pooled and sys.getrefcount(block.data) == 2 and sys.getrefcount(block.data.mem) == 2

@@ -3,66 +3,58 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING
 
-from ..collectives.entry import HOOKS, Operation
-from ..kernels.backend.devices import module_for
+from ..collectives.entry import HOOKS, Call, values_in
+from ..kernels.backend.devices import backend_for
+from .family import NO_FAMILY, Resident
+
+if TYPE_CHECKING:
+    from cupy.cuda import Stream
 
 _waits = ContextVar("each_call_waits", default=False)
 
 
-def _ordered(values: Any) -> Iterator[Any]:
-    """The arrays and accumulators on a GPU, which have a home stream."""
-    for value in values:
-        if type(value) in (tuple, list, dict):
-            yield from _ordered(value.values() if type(value) is dict else value)
-        elif hasattr(type(value), "_stream") and value._mesh and value._mesh.device == "cuda":
-            # A pending array and its views get their values together, whichever of them is named.
-            while hasattr(getattr(value, "_pending", None), "base"):
-                value = value._pending.base
-            family = [value]
-            for member in family:
-                views = (each() for each in getattr(getattr(member, "_pending", None), "views", ()))
-                family += [view for view in views if view is not None]
-            yield from family
+def _on_a_gpu(values: Iterable[object]) -> list[Resident]:
+    residents = (each for each in values if isinstance(each, Resident))
+    return [each for each in residents if each._mesh is None or each._mesh.device == "cuda"]
 
 
 class _Streams:
-    """All work on an array takes its turn on the stream on which the array was made, its home.
+    """All work on an array and its views takes its turn on the stream on which the array was made, its home.
 
     Another stream waits for the home first, and the home for that stream afterwards. CuPy's pool hands freed
     memory only to the home, so no buffer is reused too early either.
     """
 
     def __init__(self) -> None:
-        self._current = module_for("cuda").cuda.get_current_stream
+        self._current = backend_for("cuda").xp.cuda.get_current_stream
         #: The home of arrays that name none.
         self._first = self._current()
         self._has_seen_others = False
 
-    def home(self, value: Any) -> Any:
-        return value._stream or self._first
+    def other_homes(self, residents: Iterable[Resident]) -> Collection[Stream]:
+        homes = {home.ptr: home for each in residents for home in each._family.homes or [self._first]}
+        homes.pop(self._current().ptr, None)
+        return homes.values()
 
-    def __call__(self, described: Operation, arguments: tuple, options: dict, proceed: Callable[[], Any]) -> Any:
+    def __call__(self, call: Call, proceed: Callable[[], object]) -> object:
         stream = self._current()
         if stream is self._first and not self._has_seen_others:
             result = proceed()
         else:
             self._has_seen_others = True
-            result = self._in_order(stream, [*arguments, *options.values()], proceed)
+            result = self._in_order(stream, _on_a_gpu(call.values()), proceed)
         if _waits.get():
             stream.synchronize()
         return result
 
-    def _in_order(self, stream: Any, arguments: list[Any], proceed: Callable[[], Any]) -> Any:
-        operands = list(_ordered(arguments))
-        # A pending result and an accumulator get new memory from this very call.
-        renewed = [each for each in operands if getattr(each, "_pending", True)]
-        homes = {home.ptr: home for home in map(self.home, operands) if home.ptr != stream.ptr}.values()
+    def _in_order(self, stream: Stream, operands: list[Resident], proceed: Callable[[], object]) -> object:
+        homes, waiting = self.other_homes(operands), [each for each in operands if each._awaits_memory()]
         for home in homes:
             stream.wait_event(home.record())
         try:
@@ -70,19 +62,20 @@ class _Streams:
         finally:
             for home in homes:
                 home.wait_event(stream.record())
-        for each in _ordered([result]):
-            if getattr(each, "_pending", None) and any(each is other for other in operands):
+        for each in waiting:
+            if each._has_memory():
+                each._own_family().homes = (stream,)
+        families = [each._family for each in operands if each._family is not NO_FAMILY]
+        for each in _on_a_gpu(values_in([result])):
+            if any(each is operand for operand in operands):
                 continue
-            base = next((other for other in operands if each is other or _share_memory(each, other)), None)
-            each._stream = stream if base is None or any(base is other for other in renewed) else self.home(base)
-        for each in (*renewed, *(each for each in _ordered(arguments) if not any(each is other for other in operands))):
-            each._stream = stream if not getattr(each, "_pending", None) else each._stream
+            family = each._own_family()
+            if family not in families:
+                family.homes = (stream,)
+            elif getattr(each, "_source", None) and stream not in family.homes:
+                # A remote view's copy comes from this stream's pool.
+                family.homes = (*(family.homes or [self._first]), stream)
         return result
-
-
-def _share_memory(one: Any, other: Any) -> bool:
-    storages = getattr(one, "_storage", None), getattr(other, "_storage", None)
-    return bool(storages[0] and storages[1] and storages[0].relatives is storages[1].relatives)
 
 
 @cache
@@ -92,19 +85,18 @@ def streams() -> _Streams:
     return hook
 
 
-def wait_for_home(array: Any) -> None:
+def wait_for_homes(array: Resident) -> None:
     """Lets the current stream use the array's block."""
-    home, current = streams().home(array), module_for("cuda").cuda.get_current_stream()
-    if home.ptr != current.ptr:
-        current.wait_event(home.record())
+    for home in streams().other_homes([array]):
+        backend_for("cuda").xp.cuda.get_current_stream().wait_event(home.record())
 
 
 def _uses_gpu() -> bool:
-    return "cupy" in sys.modules and module_for("cuda").cuda.is_available()
+    return "cupy" in sys.modules and backend_for("cuda").xp.cuda.is_available()
 
 
 @contextmanager
-def policy(stream: Any = None, sync: bool | None = None) -> Iterator[None]:
+def policy(stream: Stream | None = None, sync: bool | None = None) -> Iterator[None]:
     """Within a `with` block, GPU work goes to this CuPy stream, and with `sync` each call waits for its work."""
     if stream is not None and not hasattr(stream, "wait_event"):
         raise TypeError(f"stream must be a CuPy stream, not {type(stream).__name__}")
@@ -121,4 +113,4 @@ def policy(stream: Any = None, sync: bool | None = None) -> Iterator[None]:
 def synchronize() -> None:
     """Waits until this rank's GPU has done all that was enqueued. Without a GPU there is nothing to wait for."""
     if _uses_gpu():
-        module_for("cuda").cuda.Device().synchronize()
+        backend_for("cuda").xp.cuda.Device().synchronize()

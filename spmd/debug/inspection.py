@@ -10,15 +10,18 @@ from typing import Any
 
 import numpy as np
 
+from ..collectives.entry import values_in
 from ..collectives.group import Group
 from ..collectives.world import group_for
 from ..core.array import ShardedArray
-from ..core.pending import resolve
-from ..engine.moves import layout_of, moved
+from ..core.mesh import group_of
+from ..core.operands import block_of, form_of, from_block, layout_of, lineage_of
+from ..engine.moves import moved
 from ..engine.specs import operation
-from ..kernels.backend.devices import Array, as_plain_array, module_of, on_gpu, to_module
+from ..kernels.backend.devices import Array, as_plain_array, backend_of, on_gpu
 from ..kernels.backend.formats import checked_dtype
 from ..kernels.reduce.fingerprint import block_hash, rows_hash
+from ..ops.layouts import resolve
 from ..random.stream import Stream
 from ..rules import Layout, Shard
 
@@ -33,9 +36,9 @@ def rows_by_id(x: Any, ids: Any) -> tuple[Array, Array]:
         raise ValueError(f"ids needs an integer for each row of shape {x.shape}: got {ids.dtype} {ids.shape}")
     checked_dtype(x.dtype)
     if type(x) is not ShardedArray:
-        return x, to_module(ids, module_of(x))
-    layout = layout_of(x).with_placements([Shard(0)] * x._mesh.ndim)
-    return moved(x, layout)._block, moved(ids, layout.with_axes([0]))._block
+        return x, backend_of(x).adopt(ids)
+    layout = layout_of(x).with_placements([Shard(0)] * x.mesh.ndim)
+    return block_of(moved(x, layout)), block_of(moved(ids, layout.with_axes([0])))
 
 
 def _as_numbers(value: Any) -> Array | None:
@@ -79,7 +82,7 @@ def _digits(text: str) -> str:
     return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
-@operation(waits=True)
+@operation(guarantee="device", waits=True)
 def fingerprint(x: Any, ids: Any = None) -> str:
     """16 hex digits that stand for the shape, the dtype, and each value at its position.
 
@@ -96,24 +99,27 @@ def fingerprint(x: Any, ids: Any = None) -> str:
 
 
 def _array_fingerprint(x: Array, ids: Any) -> str:
-    group = x._mesh._group if type(x) is ShardedArray else group_for() if ids is not None else Group(None)
+    if type(x) is ShardedArray:
+        group, lineage = group_of(x.mesh), lineage_of(x)
+    else:
+        group, lineage = Group(None) if ids is None else group_for(), 0
     if ids is not None:
         x, ids = rows_by_id(x, ids)
         own = [rows_hash(x, ids), len(x)]
         call = f"the fingerprint of {x.dtype.name} rows of shape {x.shape[1:]}"
     elif type(x) is ShardedArray:
-        is_first = not any(x._mesh.coords[axis] for axis in layout_of(x).replicated_axes)
-        own = [block_hash(x._block, x.shape, x.local_slices) if is_first else 0, 0]
-        call = f"the fingerprint of {x.dtype.name} in {x._layout}"
+        is_first = not any(x.mesh.coords[axis] for axis in layout_of(x).replicated_axes)
+        own = [block_hash(block_of(x), x.shape, x.local_slices) if is_first else 0, 0]
+        call = f"the fingerprint of {x.dtype.name} in {form_of(x).layout}"
     else:
         call = checked_dtype(x.dtype).name
         own = [block_hash(x, x.shape, tuple(slice(0, length) for length in x.shape)), 0]
-    total, rows = group.agree(call, [(np.array(own, np.uint64), np.add)])[0].tolist()
+    total, rows = group.agree(call, [(np.array(own, np.uint64), np.add)], lineage)[0].tolist()
     shape = x.shape if ids is None else (rows, *x.shape[1:])
     return _digits(f"{x.dtype.name} {shape} {total}")
 
 
-@operation(rule="none")
+@operation(guarantee="device", moves="none")
 def record(name: str, x: Any, ids: Any = None) -> None:
     """Names a value for `spmd check` to compare. It does nothing in other runs, and leaves a result pending.
 
@@ -137,23 +143,15 @@ class _Shown:
         shown = [
             np.r_[: edge + 1, length - edge : length] if length > 2 * edge else np.arange(length) for length in x.shape
         ]
-        cuts = [np.searchsorted(indices, old).tolist() for indices, old in zip(shown, x._layout.cuts)]
-        layout = Layout([len(indices) for indices in shown], x._mesh.shape, x.placements, cuts)
-        own = [indices[new] - old.start for indices, new, old in zip(shown, layout.box(x._mesh.rank), x.local_slices)]
-        corners = ShardedArray(x._mesh, layout, x._block[x._mesh._xp.ix_(*own)])
+        cuts = [np.searchsorted(indices, old).tolist() for indices, old in zip(shown, form_of(x).layout.cuts)]
+        layout = Layout([len(indices) for indices in shown], x.mesh.shape, x.placements, cuts)
+        own = [indices[new] - old.start for indices, new, old in zip(shown, layout.box(x.mesh.rank), x.local_slices)]
+        corners = from_block(x.mesh, layout, block_of(x)[form_of(x).backend.xp.ix_(*own)], lineage_of(x))
         with np.printoptions(threshold=0):
             self.text = str(corners.gather(root=0))
 
     def __repr__(self) -> str:
         return self.text
-
-
-def _sharded_in(value: Any) -> Iterator[ShardedArray]:
-    if isinstance(value, ShardedArray):
-        yield value
-    elif type(value) in (list, tuple, dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _sharded_in(item)
 
 
 def _with_values(value: Any) -> Any:
@@ -166,9 +164,9 @@ def _with_values(value: Any) -> Any:
 
 def print(*values: Any, **options: Any) -> None:
     """Python's `print`, once for the job. All ranks call it, and sharded arrays show their values."""
-    arrays = resolve(*_sharded_in(values))
+    arrays = resolve(*(each for each in values_in(values) if type(each) is ShardedArray))
     shown = _with_values(values)
-    if (arrays[0]._mesh.rank if arrays else group_for().rank) == 0:
+    if (arrays[0].mesh.rank if arrays else group_for().rank) == 0:
         # One write, so that no other rank's output lands inside the line.
         builtins.print(*shown, **{**options, "file": (text := io.StringIO())})
         builtins.print(text.getvalue(), end="", file=options.get("file"), flush=True)

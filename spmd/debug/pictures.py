@@ -9,6 +9,7 @@ from typing import Any
 from ..collectives.errors import listed_ranks
 from ..collectives.group import Collective, active_log
 from ..core.array import ShardedArray
+from ..core.operands import form_of
 
 
 def _table(rows: Any, headers: Any, style: str, **options: Any) -> str:
@@ -21,13 +22,14 @@ class Picture:
     """Prints as text, and shows as a table in a notebook."""
 
     def __init__(self, x: ShardedArray) -> None:
-        layout = x._layout
+        layout = form_of(x).layout
         holders: dict[tuple[str, str], list[int]] = {}
-        for rank in range(x._mesh.size):
+        for rank in range(x.mesh.size):
             first, *others = [f"{part.start}:{part.stop}" for part in layout.box(rank)] or [""]
             holders.setdefault((first, ", ".join(others)), []).append(rank)
         rows, columns = (list(dict.fromkeys(labels)) for labels in zip(*holders))
-        self._title = f"{x.dtype} {x.shape} as {list(x.placements)} on mesh {layout.mesh}"
+        names = f" with axes {x.mesh.names}" if x.mesh.names else ""
+        self._title = f"{x.dtype} {x.shape} as {list(x.placements)} on mesh {layout.mesh}{names}"
         self._headers = ["", *columns]
         self._rows = [[row, *(listed_ranks(holders[row, column]) for column in columns)] for row in rows]
 

@@ -1,48 +1,41 @@
-"""The path of a primitive reduction: local where it can be, otherwise a pending result."""
+"""Reduce: local where the reduced axes are whole, and otherwise a pending result or a collective."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from ..collectives.algorithms import Share, combiner, travels_with_header
+from ..collectives.algorithms import Share, travels_with_header
+from ..collectives.entry import Guarantee
 from ..core.array import ShardedArray
+from ..core.forms import numpys_order
+from ..core.guarantees import check_guarantee
 from ..core.mesh import Mesh
-from ..core.pending import PendingSums, PendingTally, sharing_ranks, with_value
+from ..core.operands import Opaque
+from ..core.pending import Pending, pending_result, with_value
+from ..core.types import AxisLike
 from ..kernels.backend.devices import Array
-from ..kernels.backend.shapes import Axes, kept_shape
-from ..kernels.loops.fold import Term
+from ..kernels.backend.shapes import Axes
 from ..kernels.loops.states import Combine, alone
 from ..kernels.reduce.reducer import Reducer, Tally
 from ..kernels.reduce.sums import ExactSum
-from ..rules import Layout, catalog, infer
-from .moves import move, moved
-from .operands import Operand, block_in, layouts_of, mesh_of
+from ..rules import Layout, Rule, catalog, infer
+from .maps import inferred, site_of
+from .pending import PendingSums, PendingTally
+from .plans import Input, Operands, Options, Plan, Primitive, Site
+from .teams import sharing_ranks, team_of
+from .transfers import Fetch
 
 # A pending result may take this much memory even where its input takes less.
 _SPARE_BYTES = 1 << 25
 
-
-class Plan(NamedTuple):
-    inputs: tuple[Layout, ...]
-    #: The shape to which this rank's input blocks broadcast.
-    block_shape: tuple[int, ...]
-    #: The layout in which the result is computed, and the one that it is given in.
-    computed: Layout
-    output: Layout
-    result_shape: tuple[int, ...]
-    ranks: Sequence[int]
-    full_bytes: int
-    #: The most terms that one rank has for a result.
-    terms: int
-    call: str
+Bind = Callable[[list[Array]], tuple[Reducer, Sequence[Array]]]
 
 
-def checked_axes(axis: Any, ndim: int) -> Axes:
+def checked_axes(axis: AxisLike, ndim: int) -> Axes:
     if axis is None:
         return tuple(range(ndim))
     if type(axis) is int and -ndim <= axis < ndim:
@@ -52,110 +45,174 @@ def checked_axes(axis: Any, ndim: int) -> Axes:
     return () if ndim == 0 and axis in (0, -1) else tuple(sorted(normalize_axis_tuple(axis, ndim)))
 
 
-@lru_cache(maxsize=4096)
-def plan_reduction(
-    name: str, op: str, axes: Axes, keepdims: bool, sizes: tuple[int, int], dtype: Any, rank: int, *layouts: Layout
-) -> Plan:
-    full_bytes, usual_bytes = sizes
-    rule = catalog.reduction(op, tuple(len(layout.shape) for layout in layouts), axes, keepdims)
-    inputs, output = infer(rule, *layouts)
-    computed = output
-    largest = output.largest_size
-    input_bytes = dtype.itemsize * max(layout.largest_size for layout in inputs)
-    if len(sharing_ranks(output, rank)) > 1 and largest * usual_bytes > max(input_bytes, _SPARE_BYTES):
-        # Few terms for each of many results: sending the terms costs less than sending tallies.
-        inputs, computed = infer(rule._replace(whole=rule.reduced), *layouts)
-    block_shape = np.broadcast_shapes(*(layout.block_shape(rank) for layout in inputs))
-    call = f"{name} to {dtype} over axes {axes} of {', '.join(map(repr, inputs))}"
-    ranks = sharing_ranks(computed, rank)
-    terms = max(layout.largest_size for layout in inputs) // max(computed.largest_size, 1)
-    return Plan(
-        inputs, block_shape, computed, output, computed.block_shape(rank), ranks, largest * full_bytes, terms, call
-    )
+class Reduction(NamedTuple):
+    """A reduce's local function for one site."""
+
+    reducer: Reducer
+    #: Gives the reducer and its operands for one call, where that takes more than the blocks as they are.
+    bind: Bind | None = None
+    #: The lengths of the result's first axes, which no operand has.
+    new_lengths: tuple[int, ...] = ()
+    #: NumPy's function of stand-ins for the operands, for the result's order in memory. Without it that is C's.
+    order_like: Callable[..., np.ndarray] | None = None
+    #: Whether the result shows the rule's `Partial` until it is used, even if the ranks have finished it at once.
+    is_partial: bool = True
 
 
-@lru_cache(maxsize=4096)
-def _plan_in_one_layout(
-    name: str, op: str, reducer: Reducer, keepdims: bool, rank: int, layout: Layout, operands: int
-) -> Plan:
-    sizes = reducer.full_bytes, reducer.usual_bytes
-    return plan_reduction(name, op, reducer.axes, keepdims, sizes, reducer.dtype, rank, *[layout] * operands)
+class Together(Reducer):
+    """`function(combine, *operands)`, for which the ranks work together at once. `dtype` is None if only it knows."""
+
+    can_absorb = False
+    full_bytes = usual_bytes = 0
+
+    def __init__(self, function: Callable[..., Array], dtype: np.dtype | None) -> None:
+        self._function, self.dtype = function, dtype
+
+    def reduce(self, *operands: Array) -> Array:
+        return self._function(alone, *operands)
+
+    def reduce_among(self, combine: Combine, *operands: Array) -> Array:
+        return self._function(combine, *operands)
 
 
-def plan_for(name: str, op: str, reducer: Reducer, keepdims: bool, mesh: Mesh, operands: Sequence[Operand]) -> Plan:
-    sizes = reducer.full_bytes, reducer.usual_bytes
-    return plan_reduction(
-        name, op, reducer.axes, keepdims, sizes, reducer.dtype, mesh.rank, *layouts_of(mesh, operands)
-    )
+class Contract(Primitive):
+    """A reduce under any rule. `rule(inputs, *options)` gives that, and `local(site, *options)` the `Reduction`."""
+
+    def __init__(
+        self,
+        name: str,
+        local: Callable[..., Reduction],
+        *,
+        rule: Callable[..., Rule],
+        shown_rule: object,
+        guarantee: Guarantee,
+    ) -> None:
+        super().__init__(name, guarantee, shown_rule)
+        self._local, self._rule = local, rule
+
+    def _site(self, rule: Rule, inputs: tuple[Input, ...]) -> Site:
+        return site_of(inputs, *inferred(rule, inputs))
+
+    def plan(self, inputs: tuple[Input, ...], options: Options) -> Plan:
+        rule = self._rule(inputs, *options)
+        site = self._site(rule, inputs)
+        output, reduction = site.output, self._local(site, *options)
+        if len(sharing_ranks(output, site.rank)) > 1 and reduction.reducer.usual_bytes:
+            input_bytes = reduction.reducer.dtype.itemsize * max(layout.largest_size for layout in site.layouts)
+            if output.largest_size * reduction.reducer.usual_bytes > max(input_bytes, _SPARE_BYTES):
+                # Few terms for each of many results: sending the terms costs less than sending tallies.
+                site = self._site(rule._replace(whole=rule.reduced), inputs)
+                reduction = self._local(site, *options)
+        return _ReducePlan(self, options, site, reduction, output)
 
 
-def planned_blocks(plan: Plan, mesh: Mesh, operands: Sequence[Operand]) -> list[Array]:
-    blocks = []
-    for operand, layout in zip(operands, plan.inputs):
-        block = block_in(mesh, operand, layout)
-        blocks.append(block if block.shape == plan.block_shape else mesh._xp.broadcast_to(block, plan.block_shape))
-    return blocks
+def over_axes(op: str) -> Callable[..., Rule]:
+    """The rule for operands that broadcast together, and options that start with the axes and `keepdims`."""
+
+    def rule(inputs: Sequence[Input], axes: Axes, keepdims: bool, *others: object) -> Rule:
+        ndims = tuple(each.form.ndim for each in inputs if each.type is not Opaque)
+        return catalog.reduction(op, ndims, axes, bool(keepdims))
+
+    return rule
 
 
-def combine_among(mesh: Mesh, call: str, ranks: Sequence[int]) -> Combine:
-    """A collective, unless no rank shares its work."""
-    return alone if len(ranks) == 1 else combiner(mesh._group, call, ranks, mesh._xp is not np)
+def spanned(site: Site) -> Layout:
+    """The layout to which the operands broadcast."""
+    return infer(catalog.elementwise(len(site.layouts)), *site.layouts).output
 
 
-def _pending(plan: Plan, reducer: Reducer, mesh: Mesh, blocks: Sequence[Array]) -> PendingTally:
-    is_small, serial = travels_with_header(plan.full_bytes), mesh._group.next_serial()
-    if is_small or type(reducer) is not ExactSum or mesh._xp is not np:
-        share = Share(reducer, reducer.absorb(*blocks, full=is_small), plan.ranks, plan.full_bytes)
-        return PendingTally(plan.call, serial, share, plan.result_shape)
-    cascades = reducer.cascades(*blocks)
-    share = Share(
-        reducer, reducer.absorb(*blocks, full=False) if cascades is None else Tally(None), plan.ranks, plan.full_bytes
-    )
-    return PendingSums(plan.call, serial, share, plan.result_shape, cascades)
+def broadcast_blocks(site: Site, blocks: Sequence[Array], shape: tuple[int, ...]) -> list[Array]:
+    return [each if each.shape == shape else site.backend.xp.broadcast_to(each, shape) for each in blocks]
 
 
-def run(plan: Plan, reducer: Reducer, mesh: Mesh, blocks: Sequence[Array]) -> ShardedArray:
-    if len(plan.ranks) == 1:
-        block = reducer.reduce(*blocks)
-    elif not reducer.can_absorb or (plan.terms >= reducer.eager_from and mesh._xp is np):
-        block = reducer.reduce_among(combine_among(mesh, plan.call, plan.ranks), *blocks)
-    else:
-        return ShardedArray(mesh, plan.output, None, _pending(plan, reducer, mesh, blocks))
-    block = block.reshape(plan.result_shape)
-    if plan.computed is not plan.output:
-        block = move(mesh, block, plan.computed.resolved(), plan.output.resolved())
-    return with_value(mesh, plan.output, block)
+def along_axes(site: Site, reducer: Reducer, keepdims: bool, bind: Bind | None = None) -> Reduction:
+    """For a reducer of operands that broadcast together."""
+    shape = np.broadcast_shapes(*(layout.block_shape(site.rank) for layout in site.layouts))
+
+    def broadcasting(blocks: list[Array]) -> tuple[Reducer, Sequence[Array]]:
+        return reducer, broadcast_blocks(site, blocks, shape)
+
+    def order_like(first: np.ndarray, *others: np.ndarray) -> np.ndarray:
+        return sum(others, first).sum(reducer.axes, keepdims=bool(keepdims))
+
+    if bind is None and any(layout.block_shape(site.rank) != shape for layout in site.layouts):
+        bind = broadcasting
+    return Reduction(reducer, bind, order_like=order_like)
 
 
-def reduce(name: str, op: str, reducer: Reducer, keepdims: bool, *operands: Operand) -> ShardedArray:
-    """Reduces arrays that broadcast together. The result is `Partial(op)` where a reduced axis is sharded."""
-    a, b = operands[0], operands[-1]
-    if (
-        type(a) is type(b) is ShardedArray
-        and a._layout is b._layout
-        and a._mesh is b._mesh
-        and not (a._pending or b._pending)
-    ):
-        plan = _plan_in_one_layout(name, op, reducer, keepdims, a._mesh.rank, a._layout, len(operands))
-        if plan.inputs[0] is a._layout:
-            return run(plan, reducer, a._mesh, (a._block, b._block)[: len(operands)])
-    mesh = mesh_of(operands)
-    plan = plan_for(name, op, reducer, keepdims, mesh, operands)
-    return run(plan, reducer, mesh, planned_blocks(plan, mesh, operands))
+class Reduce(Contract):
+    """Reduces axes of sharded arrays that broadcast together. Where one is sharded, the result is `Partial(op)`.
+
+    Its options are the axes, `keepdims`, and any others for `reducer(dtype, axes, *others)`, which gets the first
+    operand's dtype.
+    """
+
+    def __init__(self, name: str, reducer: Callable[..., Reducer], *, op: str, guarantee: Guarantee) -> None:
+        def local(site: Site, axes: Axes, keepdims: bool, *others: object) -> Reduction:
+            return along_axes(site, reducer(site.dtypes[0], axes, *others), keepdims)
+
+        shown = catalog.reduction(op, (2,), (0,))
+        super().__init__(name, local, rule=over_axes(op), shown_rule=shown, guarantee=guarantee)
 
 
-@lru_cache(maxsize=1024)
-def _summing(term: Term, dtype: np.dtype, axes: Axes, divisor: int | None) -> ExactSum:
-    return ExactSum(term, dtype, axes, divisor)
+def _with_new_axes(layout: Layout, lengths: tuple[int, ...]) -> Layout:
+    spread = layout.with_axes([*[None] * len(lengths), *range(len(layout.shape))])
+    return spread.with_cuts({axis: (0, length) for axis, length in enumerate(lengths)})
 
 
-def exact_sum(
-    name: str, term: Term, dtype: np.dtype, axes: Axes, keepdims: bool, *operands: Operand, divisor: Any = None
-) -> ShardedArray:
-    """The sum of `term`, divided before it is rounded by an int, or by an int64 array of the result's shape."""
-    if type(divisor) is not ShardedArray:
-        return reduce(name, "sum", _summing(term, dtype, axes, divisor), keepdims, *operands)
-    mesh = mesh_of(operands)
-    plan = plan_for(name, "sum", _summing(term, dtype, axes, 1), keepdims, mesh, operands)
-    divisors = moved(divisor, plan.computed.resolved())._block.reshape(kept_shape(plan.block_shape, axes))
-    return run(plan, ExactSum(term, dtype, axes, divisors), mesh, planned_blocks(plan, mesh, operands))
+class _ReducePlan(Plan):
+    def __init__(self, primitive: Contract, options: Options, site: Site, reduction: Reduction, output: Layout) -> None:
+        reducer, first = reduction.reducer, site.inputs[0].form
+        self._reducer, self._bind = reducer, reduction.bind
+        self._declared = None if primitive.guarantee == "device" else (primitive.name, primitive.guarantee)
+        fetch = Fetch(site.inputs, site.layouts)
+        self._fetch = fetch if fetch.is_needed else None
+        computed, output = (_with_new_axes(each, reduction.new_lengths) for each in (site.output, output))
+        self._ranks = sharing_ranks(computed, site.rank)
+        if not reduction.is_partial:
+            computed, output = computed.resolved(), output.resolved()
+        self._order = reduction.order_like and numpys_order(reduction.order_like, [each.form for each in site.inputs])
+        self._form = first.new(output, reducer.dtype or first.dtype, self._order, is_scalar=True)
+        self._shape, self._salt = computed.block_shape(site.rank), primitive.salt(options, self._form)
+        self._delivery = None
+        if computed is not output:
+            result = Input(self._form.new(computed.resolved(), self._form.dtype), ShardedArray)
+            self._delivery = Fetch([result], [output.resolved()])
+        self._call = f"{primitive.name} to {self._form.dtype} {output.shape} of {', '.join(map(repr, site.layouts))}"
+        self._full_bytes = output.largest_size * reducer.full_bytes
+        self._is_small, self._is_gpu = travels_with_header(self._full_bytes), site.backend.is_gpu
+        terms = max(layout.largest_size for layout in site.layouts) // max(site.output.largest_size, 1)
+        is_eager = not reducer.can_absorb or (terms >= reducer.eager_from and not self._is_gpu)
+        self._stays_pending = len(self._ranks) > 1 and not is_eager
+
+    def execute(self, mesh: Mesh, blocks: list[Array], lineage: int, operands: Operands) -> ShardedArray:
+        lineage, reducer, form = hash((self._salt, lineage)), self._reducer, self._form
+        if self._declared:
+            check_guarantee(*self._declared)
+        if self._fetch:
+            self._fetch.run(mesh, blocks, lineage)
+        if self._bind:
+            reducer, blocks = self._bind(blocks)
+        if self._stays_pending:
+            return pending_result(mesh, form, self._pending(reducer, blocks), lineage)
+        if len(self._ranks) == 1:
+            block = reducer.reduce(*blocks)
+        else:
+            with team_of(mesh, self._call, self._ranks, lineage) as team:
+                block = reducer.reduce_among(team.combine, *blocks)
+        if block.shape != self._shape:
+            block = block.reshape(self._shape)
+        if self._delivery:
+            self._delivery.run(mesh, delivered := [block], lineage)
+            (block,) = delivered
+        if reducer.dtype is None:
+            form = form.new(form.layout, block.dtype, self._order, is_scalar=True)
+        return with_value(mesh, form, block, lineage)
+
+    def _pending(self, reducer: Reducer, blocks: Sequence[Array]) -> Pending:
+        if self._is_small or self._is_gpu or not isinstance(reducer, ExactSum):
+            share = Share(reducer, reducer.absorb(*blocks, full=self._is_small), self._ranks, self._full_bytes)
+            return PendingTally(self._call, share, self._shape)
+        cascades = reducer.cascades(*blocks)
+        tally = reducer.absorb(*blocks, full=False) if cascades is None else Tally(None)
+        return PendingSums(self._call, Share(reducer, tally, self._ranks, self._full_bytes), self._shape, cascades)

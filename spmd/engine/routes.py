@@ -1,138 +1,174 @@
-"""Routing by global index: brings rows from the ranks that hold them, or takes rows there."""
+"""Route: the values decide where elements go. Integer indices pick rows on other ranks, or a mask keeps some."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from math import prod
 
 import numpy as np
 
+from ..collectives.entry import Guarantee
 from ..core.array import ShardedArray
-from ..core.mesh import Mesh
-from ..core.views import about_to_write
-from ..kernels.backend.devices import Array, as_unsigned, to_host
-from ..rules import Layout, Placement, Replicate, Shard, catalog
-from ..rules.grid import ranks_along
-from .moves import layout_of
-from .operands import Operand, blocks_in, inferred, mesh_of
+from ..core.forms import Form
+from ..core.guarantees import check_guarantee
+from ..core.mesh import Mesh, group_of
+from ..core.operands import from_block
+from ..core.views import note_write
+from ..kernels.backend.devices import Array, as_unsigned, backend_of, to_host
+from ..kernels.backend.shapes import Axes
+from ..rules import Layout, Placement, Replicate, Shard
+from ..rules.grid import ranks_along, unravel
+from .maps import broadcasting_to, check_writable, inferred, site_of
+from .plans import Input, Operands, Options, Plan, Primitive, Site
+from .teams import Team, team_of
+from .transfers import Fetch
+
+#: For each indexed axis, the places in a rank's block that all ranks ask for, in rank order.
+Places = tuple[Array, ...]
+_LEAST = int(np.iinfo(np.int64).min)
 
 
-class Rows:
-    """The rows of `x` that integer arrays for some of its `axes` pick. They have axes (*index axes, *other axes)."""
+class Route(Primitive):
+    """Its one option is the axes of the first operand that the following integer arrays index.
 
-    def __init__(self, x: ShardedArray, axes: Sequence[int], indices: Sequence[Operand]) -> None:
-        self.x, self.axes, self.indices = x, tuple(axes), indices
-        self.mesh: Mesh = mesh_of([x, *indices])
-        self.source = layout_of(x)
-        self.others = [axis for axis in range(x.ndim) if axis not in axes]
-        try:
-            self.given = inferred(catalog.elementwise(len(indices)), self.mesh, indices)[1]
-        except ValueError as error:
-            raise IndexError(f"shape mismatch: indexing {error}") from None
+    The rows that they pick have the axes (*index axes, *other axes). A local function sees the first operand's block
+    with the indexed axes first.
+    """
+
+    def __init__(self, name: str, guarantee: Guarantee) -> None:
+        super().__init__(name, guarantee, "routing")
+
+
+class Pick(Route):
+    """`local(block, places)` gives the rows."""
+
+    def __init__(self, name: str, local: Callable[[Array, Places], Array], *, guarantee: Guarantee) -> None:
+        super().__init__(name, guarantee)
+        self.local = local
+
+    def plan(self, inputs: tuple[Input, ...], options: Options) -> Plan:
+        return _PickPlan(self, inputs, *options)
+
+
+class Put(Route):
+    """The last operand broadcasts to the rows, and `local(team, block, places, rows)` writes them.
+
+    Unless the writes `commute`, each rank gets all rows for its block, in C order, and is a team of its own.
+    """
+
+    def __init__(
+        self, name: str, local: Callable[[Team, Array, Places, Array], None], *, commute: bool, guarantee: Guarantee
+    ) -> None:
+        super().__init__(name, guarantee)
+        self.local, self.commute = local, commute
+
+    def plan(self, inputs: tuple[Input, ...], options: Options) -> Plan:
+        return _PutPlan(self, inputs, *options)
+
+
+def _broadcast_indices(indices: Sequence[Input]) -> Layout:
+    try:
+        return inferred(None, indices).output
+    except ValueError as error:
+        raise IndexError(f"shape mismatch: indexing {error}") from None
+
+
+class _Rows:
+    """Where the indices and their rows lie. Each index is on one of the ranks that route, `in_order` if asked.
+
+    Among replicas of the array, the indices stay as they are if they may be `spread`, and are replicated otherwise.
+    """
+
+    def __init__(self, form: Form, axes: Axes, given: Layout, spread: bool, in_order: bool = False) -> None:
+        self.form, self.axes, source = form, axes, form.layout
+        others = [axis for axis in range(form.ndim) if axis not in axes]
+        self.axes_first = (*axes, *others)
         #: The mesh axes along which a row may have to travel.
-        self.routed = tuple(sorted(mesh_axis for axis in axes for mesh_axis in self.source.sharded_by[axis]))
-
-    def index_layout(self, spread: bool, in_order: bool = False) -> Layout:
-        """Each index is on one of the ranks that route, `in_order` of their ranks if asked.
-
-        Among replicas of `x` the indices stay as they are if they may be `spread`, and are replicated otherwise.
-        """
-        shape, placements = self.given.shape, list[Placement]()
-        for mesh_axis, (of_x, own) in enumerate(zip(self.source.placements, self.given.placements)):
+        self.routed = tuple(sorted(mesh_axis for axis in axes for mesh_axis in source.sharded_by[axis]))
+        self.ranks = ranks_along(source.mesh, self.routed, form.rank)
+        placements: list[Placement] = []
+        for mesh_axis, (of_array, own) in enumerate(zip(source.placements, given.placements)):
             if mesh_axis not in self.routed:
-                placements.append(own if spread and of_x == Replicate() else Replicate())
+                placements.append(own if spread and of_array == Replicate() else Replicate())
             elif in_order:
-                placements.append(Shard(next((axis for axis, length in enumerate(shape) if length > 1), 0)))
+                placements.append(Shard(next((axis for axis, length in enumerate(given.shape) if length > 1), 0)))
             else:
-                placements.append(own if isinstance(own, Shard) else Shard(int(np.argmax(shape))))
-        return self.given.with_placements(placements)
-
-    def row_layout(self, index_layout: Layout) -> Layout:
-        rest, ndim = self.source.with_axes(self.others), len(index_layout.shape)
+                placements.append(own if isinstance(own, Shard) else Shard(int(np.argmax(given.shape))))
+        self.index_layout = indices = given.with_placements(placements)
+        self.index_shape = indices.block_shape(form.rank)
+        rest = source.with_axes(others)
         placements = [
-            Shard(ndim + of_rest.axis) if isinstance(of_rest, Shard) else of_index
-            for of_rest, of_index in zip(rest.placements, index_layout.placements)
+            Shard(len(indices.shape) + of_rest.axis) if isinstance(of_rest, Shard) else of_index
+            for of_rest, of_index in zip(rest.placements, indices.placements)
         ]
-        return Layout(index_layout.shape + rest.shape, rest.mesh, placements, index_layout.cuts + rest.cuts)
-
-    def own_rows(self, index_layout: Layout, values: ShardedArray) -> Array:
-        """This rank's part of `values`, which broadcast to the rows, with one first axis."""
-        layout, mesh = self.row_layout(index_layout), self.mesh
-        shape, ndim = layout.block_shape(mesh.rank), len(index_layout.shape)
-        (block,) = blocks_in(mesh, layout, [values])
-        return mesh._xp.broadcast_to(block, shape).reshape(prod(shape[:ndim]), *shape[ndim:])
-
-    @property
-    def block(self) -> Array:
-        """This rank's block of `x`, with the indexed axes first."""
-        return self.x._block.transpose(*self.axes, *self.others)
+        self.layout = Layout(indices.shape + rest.shape, rest.mesh, placements, indices.cuts + rest.cuts)
+        self.call = f"indexing axes {axes} of {source} by {indices}"
 
 
 def _split(array: Array, counts: Sequence[int]) -> list[Array]:
     return [array[start:stop] for start, stop in pairwise(accumulate(counts, initial=0))]
 
 
-class Route:
+class _Pairing:
     """Pairs each rank's indices with the ranks that hold those rows. An index out of range raises on all ranks."""
 
-    def __init__(self, rows: Rows, layout: Layout) -> None:
-        self._mesh = mesh = rows.mesh
-        xp, shape = mesh._xp, layout.block_shape(mesh.rank)
-        self._ranks = ranks_along(mesh.shape, rows.routed, mesh.rank)
-        blocks = [xp.asarray(block).astype(np.int64, copy=False) for block in blocks_in(mesh, layout, rows.indices)]
-        blocks, is_local = self._checked(rows, layout, blocks)
-        indices = [xp.broadcast_to(block, shape).reshape(-1) for block in blocks]
-        self._order = None
+    def __init__(self, rows: _Rows, mesh: Mesh, blocks: Sequence[Array], lineage: int) -> None:
+        self._rows, self._group, self._xp = rows, group_of(mesh), rows.form.backend.xp
+        self._order: Array | None = None
+        blocks, shape = [block.astype(np.int64, copy=False) for block in blocks], rows.index_shape
+        is_local = self._check(blocks, lineage)
+        indices = [(each if each.shape == shape else self._xp.broadcast_to(each, shape)).ravel() for each in blocks]
         if not is_local:
-            indices = self._connect(rows, indices)
-        starts = [rows.source.box(mesh.rank)[axis].start for axis in rows.axes]
-        #: For each indexed axis, the places in this rank's block that the ranks ask for, in rank order.
-        self.places = tuple(index - start if start else index for index, start in zip(indices, starts))
+            indices = self._connect(indices)
+        starts = [rows.form.box[axis].start for axis in rows.axes]
+        self.places = tuple([index - start if start else index for index, start in zip(indices, starts)])
 
-    def _checked(self, rows: Rows, layout: Layout, blocks: list[Array]) -> tuple[list[Array], bool]:
-        """The indices from 0 up, and whether every rank asks only for its own rows."""
-        box, counts = rows.source.box(self._mesh.rank), 0 not in layout.block_shape(self._mesh.rank)
-        # The largest index, the complement of the least, and whether any is another rank's.
-        own = np.full((len(blocks), 3), np.iinfo(np.int64).min)
-        for ends, block, axis in zip(own, blocks, rows.axes) if counts else ():
-            if box[axis].start or (high := int(as_unsigned(block).max())) >= box[axis].stop:
-                high, low = int(block.max()), int(block.min())
-            else:
-                low = 0
-            ends[:] = high, ~low, low < box[axis].start or high >= box[axis].stop
-        call = f"indexing axes {rows.axes} of {rows.source} by {layout}"
-        (merged,) = self._mesh._group.agree(call, [(own, np.maximum)])
-        for index, (axis, (high, not_low, _)) in enumerate(zip(rows.axes, merged.tolist())):
-            length = rows.source.shape[axis]
+    def _ends(self, block: Array, own: slice) -> tuple[int, int, int]:
+        """The largest index, the complement of the least, and whether any is another rank's."""
+        if 0 in self._rows.index_shape:
+            return _LEAST, _LEAST, 0
+        if not own.start and (high := int(as_unsigned(block).max())) < own.stop:
+            return high, ~0, 0
+        high, low = int(block.max()), int(block.min())
+        return high, ~low, low < own.start or high >= own.stop
+
+    def _check(self, blocks: list[Array], lineage: int) -> bool:
+        """Counts the indices from 0 up, and says whether every rank asks only for its own rows."""
+        rows, form = self._rows, self._rows.form
+        ends = [self._ends(block, form.box[axis]) for block, axis in zip(blocks, rows.axes)]
+        if self._group.size > 1:
+            ends = self._group.agree(rows.call, [(np.array(ends), np.maximum)], lineage)[0].tolist()
+        for index, (axis, (high, not_low, _)) in enumerate(zip(rows.axes, ends)):
+            length = form.shape[axis]
             if high >= length or not_low >= length:
                 worst = high if high >= length else ~not_low
                 raise IndexError(f"index {worst} is out of bounds for axis {axis} with size {length}")
             if not_low >= 0:
                 blocks[index] = blocks[index] + (blocks[index] < 0) * length
-        return blocks, len(self._ranks) == 1 or merged[:, 2].max() <= 0
+        return len(rows.ranks) == 1 or not any(is_foreign for _, _, is_foreign in ends)
 
-    def _connect(self, rows: Rows, indices: list[Array]) -> list[Array]:
-        mesh, xp = self._mesh, self._mesh._xp
-        count = len(self._ranks)
-        places = np.arange(count, dtype=np.min_scalar_type(count)).reshape([mesh.shape[axis] for axis in rows.routed])
-        by_axis = [rows.routed.index(mesh_axis) for axis in rows.axes for mesh_axis in rows.source.sharded_by[axis]]
-        piece: Array = 0
+    def _connect(self, indices: list[Array]) -> list[Array]:
+        rows, xp, source, count = self._rows, self._xp, self._rows.form.layout, len(self._rows.ranks)
+        places = np.arange(count, dtype=np.min_scalar_type(count)).reshape([source.mesh[axis] for axis in rows.routed])
+        by_axis = [rows.routed.index(mesh_axis) for axis in rows.axes for mesh_axis in source.sharded_by[axis]]
+        piece: Array | int = 0
         for axis, index in zip(rows.axes, indices):
-            if len(cuts := rows.source.cuts[axis]) > 2:
+            if len(cuts := source.cuts[axis]) > 2:
                 piece = piece * (len(cuts) - 1) + xp.searchsorted(xp.asarray(cuts[1:-1]), index, "right")
         owners = xp.asarray(places.transpose(by_axis).ravel())[piece]
         self._order = xp.argsort(owners, kind="stable")
-        asked = to_host(xp.bincount(owners, minlength=len(self._ranks))) if len(owners) else np.zeros(places.size, int)
+        asked = to_host(xp.bincount(owners, minlength=count)) if len(owners) else np.zeros(count, int)
         served = np.empty_like(asked)
-        mesh._group.exchange(list(zip(self._ranks, asked[:, None])), list(zip(self._ranks, served[:, None])), False)
+        self._group.exchange(list(zip(rows.ranks, asked[:, None])), list(zip(rows.ranks, served[:, None])), False)
         self._asked, self._served = asked.tolist(), served.tolist()
         return [self.deliver(index) for index in indices]
 
     def _exchange(self, rows: Array, sent: Sequence[int], received: Sequence[int]) -> Array:
-        out = self._mesh._xp.empty((sum(received), *rows.shape[1:]), rows.dtype.newbyteorder("="))
-        sends, receives = list(zip(self._ranks, _split(rows, sent))), list(zip(self._ranks, _split(out, received)))
-        self._mesh._group.exchange(sends, receives, self._mesh._xp is not np)
+        out, ranks = self._xp.empty((sum(received), *rows.shape[1:]), rows.dtype.newbyteorder("=")), self._rows.ranks
+        sends, receives = list(zip(ranks, _split(rows, sent))), list(zip(ranks, _split(out, received)))
+        self._group.exchange(sends, receives, self._rows.form.backend.is_gpu)
         return out
 
     def deliver(self, rows: Array) -> Array:
@@ -144,29 +180,120 @@ class Route:
         if self._order is None:
             return rows
         arrived = self._exchange(rows, self._served, self._asked)
-        out = self._mesh._xp.empty_like(arrived)
+        out = self._xp.empty_like(arrived)
         out[self._order] = arrived
         return out
 
 
-def fetch(rows: Rows) -> ShardedArray:
-    index_layout = rows.index_layout(spread=True)
-    route, layout, block = Route(rows, index_layout), rows.row_layout(index_layout), rows.block
-    plain = len(rows.axes) == 1 and block.flags.c_contiguous and block.size
-    picked = block.take(route.places[0], 0) if plain else block[route.places]
-    return ShardedArray(rows.mesh, layout, route.answer(picked).reshape(layout.block_shape(rows.mesh.rank)))
+class _PickPlan(Plan):
+    def __init__(self, primitive: Pick, inputs: tuple[Input, ...], axes: Axes) -> None:
+        form, indices = inputs[0].form, inputs[1:]
+        self._primitive, self._rows = primitive, _Rows(form, axes, _broadcast_indices(indices), spread=True)
+        self._fetch = Fetch(inputs, [form.layout, *broadcasting_to(self._rows.index_layout, indices)])
+        # NumPy puts the index axes first in memory, and keeps the order of the others.
+        count, others = len(self._rows.index_shape), self._rows.axes_first[len(axes) :]
+        order = (*range(count), *(count + others.index(axis) for axis in form.order if axis in others))
+        self._form = form.new(self._rows.layout, form.dtype, None if form.is_in_c_order else order)
+        self._salt = primitive.salt((axes,), self._form)
+
+    def execute(self, mesh: Mesh, blocks: list[Array], lineage: int, operands: Operands) -> ShardedArray:
+        primitive, rows, lineage = self._primitive, self._rows, hash((self._salt, lineage))
+        check_guarantee(primitive.name, primitive.guarantee)
+        with group_of(mesh).turn:
+            self._fetch.run(mesh, blocks, lineage)
+            pairing = _Pairing(rows, mesh, blocks[1:], lineage)
+            picked = pairing.answer(primitive.local(blocks[0].transpose(rows.axes_first), pairing.places))
+        return ShardedArray(mesh, self._form, picked.reshape(self._form.block_shape), lineage)
 
 
-def assign(rows: Rows, values: ShardedArray) -> None:
-    """Of several values for one row, the last in C order stays."""
-    layout, xp = rows.index_layout(spread=False, in_order=True), rows.mesh._xp
-    own = rows.own_rows(layout, values)
-    route = Route(rows, layout)
-    arrived, places = route.deliver(own), route.places
-    about_to_write(rows.x)
-    if xp is not np and len(arrived):
-        # A GPU's threads would race.
-        flat = xp.ravel_multi_index(places, rows.block.shape[: len(places)])
-        last = len(flat) - 1 - xp.unique(flat[::-1], return_index=True)[1]
-        arrived, places = arrived[last], tuple(index[last] for index in places)
-    rows.block[places] = arrived
+class _PutPlan(Plan):
+    def __init__(self, primitive: Put, inputs: tuple[Input, ...], axes: Axes) -> None:
+        form, indices, given = inputs[0].form, inputs[1:-1], _broadcast_indices(inputs[1:-1])
+        check_writable(form)
+        self._primitive, self._salt = primitive, primitive.salt((axes,), form)
+        # Ranks with few bins for their terms add them up at home, and only the bins travel.
+        bins = prod(form.shape[axis] for axis in axes)
+        at_home = primitive.commute and bins * prod(form.layout.mesh) <= prod(given.shape)
+        working = form.new(form.layout.unsharded(axes), form.dtype) if at_home else form
+        self._back = None
+        if working.layout is not form.layout:
+            self._back = Fetch([Input(working, ShardedArray)], [form.layout])
+        self._rows = rows = _Rows(working, axes, given, spread=at_home, in_order=not primitive.commute)
+        layouts = *broadcasting_to(rows.index_layout, indices), *broadcasting_to(rows.layout, inputs[-1:])
+        self._fetch = Fetch(inputs, [working.layout, *layouts])
+        pairs = enumerate(zip(working.layout.placements, rows.index_layout.placements))
+        spread_over = tuple(axis for axis, (own, index) in pairs if own == Replicate() and isinstance(index, Shard))
+        self._team = ranks_along(form.layout.mesh, spread_over, form.rank)
+        self._call = f"{primitive.name} of {inputs[-1].form.dtype} into {form.dtype} in {working.layout}"
+
+    def execute(self, mesh: Mesh, blocks: list[Array], lineage: int, operands: Operands) -> ShardedArray:
+        primitive, rows, lineage = self._primitive, self._rows, hash((self._salt, lineage))
+        check_guarantee(primitive.name, primitive.guarantee)
+        backend, target, shape = rows.form.backend, blocks[0], rows.layout.block_shape(rows.form.rank)
+        with team_of(mesh, self._call, self._team, lineage) as team:
+            self._fetch.run(mesh, blocks, lineage)
+            pairing, count = _Pairing(rows, mesh, blocks[1:-1], lineage), len(rows.index_shape)
+            own = backend.xp.broadcast_to(blocks[-1], shape).reshape(prod(shape[:count]), *shape[count:])
+            primitive.local(team, blocks[0].transpose(rows.axes_first), pairing.places, pairing.deliver(own))
+            if self._back:
+                self._back.run(mesh, blocks, lineage)
+                backend.write(target, blocks[0])
+        note_write(operands[0], lineage)
+        return operands[0]
+
+
+def _taken(block: Array, places: Places) -> Array:
+    is_plain = len(places) == 1 and block.flags.c_contiguous and block.size
+    return block.take(places[0], 0) if is_plain else block[places]
+
+
+def _assigned(team: Team, block: Array, places: Places, rows: Array) -> None:
+    backend_of(block).write_rows(block, places, rows)
+
+
+PICK_ROWS = Pick("indexing", _taken, guarantee="device")
+#: Of several values for one row, the last in C order stays.
+ASSIGN_ROWS = Put("assignment", _assigned, commute=False, guarantee="device")
+
+
+class Select(Route):
+    """Its option is a number of leading axes, which later operands share with the first.
+
+    `local(site, *blocks)` gives blocks whose first axis has what this rank keeps of those, in C order.
+    """
+
+    def __init__(self, name: str, local: Callable[..., list[Array]], *, guarantee: Guarantee) -> None:
+        super().__init__(name, guarantee)
+        self.local = local
+
+    def plan(self, inputs: tuple[Input, ...], options: Options) -> Plan:
+        (ndim,), first = options, inputs[0].form.layout
+        # Of those axes only the first is sharded, so that the ranks hold them in C order.
+        in_rows = first.with_placements(
+            [Shard(0) if isinstance(each, Shard) and each.axis < ndim else each for each in first.placements]
+        )
+        layouts = (in_rows, *(in_rows.with_axes(range(ndim)) for _ in inputs[1:]))
+        return _SelectPlan(self, site_of(inputs, layouts, in_rows.with_axes([0, *range(ndim, len(first.shape))])))
+
+
+@lru_cache(maxsize=256)
+def _with_counts(layout: Layout, by_rank: tuple[int, ...]) -> Layout:
+    counts = {layout.piece(0, unravel(rank, layout.mesh)): count for rank, count in enumerate(by_rank)}
+    return layout.with_cuts({0: list(accumulate((counts[piece] for piece in sorted(counts)), initial=0))})
+
+
+class _SelectPlan(Plan):
+    def __init__(self, primitive: Select, site: Site) -> None:
+        self._primitive, self._site, self._fetch = primitive, site, Fetch(site.inputs, site.layouts)
+        self._salt, self._call = primitive.salt((), site.inputs[0].form), f"a selection from {site.layouts[0]}"
+
+    def execute(self, mesh: Mesh, blocks: list[Array], lineage: int, operands: Operands) -> ShardedArray:
+        primitive, output, lineage = self._primitive, self._site.output, hash((self._salt, lineage))
+        check_guarantee(primitive.name, primitive.guarantee)
+        self._fetch.run(mesh, blocks, lineage)
+        kept = primitive.local(self._site, *blocks)
+        counts = [len(kept[0])]
+        if len(output.cuts[0]) > 2:
+            counts = group_of(mesh).share_count(self._call, len(kept[0]), lineage)
+        layout = _with_counts(output, tuple(counts))
+        return tuple(from_block(mesh, layout, block, hash((lineage, index))) for index, block in enumerate(kept))

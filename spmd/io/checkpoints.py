@@ -15,18 +15,19 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from ..core.array import ShardedArray
-from ..core.mesh import Mesh
+from ..core.family import Resident, mesh_holding
+from ..core.mesh import Mesh, checked_mesh, common_mesh, group_of, in_mesh_order
+from ..core.operands import block_of, from_block, layout_of, lineage_of, replicated
 from ..core.read_only import ReadOnlyBlock
 from ..debug.inspection import fingerprint
-from ..engine.moves import common_mesh, layout_of
-from ..engine.operands import as_sharded
 from ..engine.specs import operation
-from ..kernels.backend.devices import as_plain_array, on_gpu, to_host
+from ..kernels.backend.devices import as_plain_array, backend_for, on_gpu, to_host
 from ..kernels.backend.formats import checked_dtype
 from ..kernels.floats.digits import Window
-from ..ops.accumulator import Accumulator
-from ..ops.creation import checked_mesh, created
+from ..ops.accumulator import Accumulator, Words, restored_accumulator, saved_form
+from ..ops.creation import created
 from ..random import Generator
+from ..random.stream import own_state, own_stream, parent_of, restore
 from ..rules import Layout, Replicate, Shard
 from .npy import CHECKPOINT_MAGIC, is_possible_shape, wrong_format
 from .shared_file import Reader
@@ -56,10 +57,10 @@ class _Encoder:
         return {"index": len(self.arrays) - 1, **described}
 
     def _accumulator(self, value: Accumulator, name: str) -> Any:
-        if not value._tallies:
-            return {"sums": self.encode(value._integers, name)}
-        words, window = value._words()
-        return {"words": self.encode(words, name), "digits": window, "dtype": value._kind and value._kind[1].name}
+        state = saved_form(value)
+        if not isinstance(state, Words):
+            return {"sums": self.encode(state, name)}
+        return {"words": self.encode(state.words, name), "digits": state.window, "dtype": state.dtype.name}
 
     def encode(self, value: Any, name: str) -> Any:
         kind = type(value)
@@ -80,12 +81,18 @@ class _Encoder:
         if kind is Accumulator:
             return {"accumulator": self._accumulator(value, name)}
         if kind is Generator:
-            parent = value._parent or value
-            self.generators += [parent] * (parent not in self.generators)
+            parent = parent_of(value)
+            if parent not in self.generators:
+                self.generators.append(parent)
             return {"generator" if parent is value else "per_rank": self.generators.index(parent)}
         if kind in (np.ndarray, np.memmap, ReadOnlyBlock) or isinstance(value, np.generic) or on_gpu(value):
-            tag = "scalar" if isinstance(value, np.generic) else "device_array" if on_gpu(value) else "array"
-            return {tag: self._array(as_sharded(self._mesh, as_plain_array(value)), fingerprint(value))}
+            tag = "device_array" if on_gpu(value) else "array"
+            if isinstance(value, np.generic):
+                tag = "scalar"
+            # The fingerprints are compared, with a clearer error than a lineage would give.
+            plain = backend_for(self._mesh.device).adopt(as_plain_array(value))
+            whole = from_block(self._mesh, replicated(plain.shape, self._mesh.shape), plain, 0)
+            return {tag: self._array(whole, fingerprint(value))}
         raise TypeError(
             f"{name} is a {kind.__name__}, which a checkpoint cannot hold: use arrays, generators, accumulators, "
             "numbers, strings, bytes, None, and lists, tuples and dicts of them"
@@ -95,8 +102,8 @@ class _Encoder:
 def _meshes_in(value: Any, depth: int = 0) -> Iterator[Mesh]:
     if depth > _DEEPEST:
         raise ValueError(f"the state holds itself, or is nested more than {_DEEPEST} deep: flatten it")
-    if type(value) in (ShardedArray, Accumulator) and value._mesh:
-        yield value._mesh
+    if isinstance(value, Resident) and (mesh := mesh_holding(value)):
+        yield mesh
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _meshes_in(item, depth + 1)
@@ -106,7 +113,7 @@ def _digest(tree: Any) -> str:
     return hashlib.sha256(json.dumps(tree).encode()).hexdigest()
 
 
-@operation(rule="own block", waits=True)
+@operation(guarantee="device", moves="own block", waits=True)
 def save_checkpoint(path: FilePath, state: Mapping[Any, Any]) -> None:
     """Saves a dict of arrays, generators, accumulators and plain values, which may be nested.
 
@@ -119,7 +126,7 @@ def save_checkpoint(path: FilePath, state: Mapping[Any, Any]) -> None:
     entries = [[encoder.encode(key, "a key"), encoder.encode(value, f"state[{key!r}]")] for key, value in state.items()]
     streams = [dict[str, Any](generator.state) for generator in encoder.generators]
     own = {repr(key): _digest(entry) for key, entry in zip(state, entries)} | {"a generator": _digest(streams)}
-    everyone = mesh._group.share(call, [own, [generator._own_state() for generator in encoder.generators]])
+    everyone = group_of(mesh).share(call, [own, [own_state(generator) for generator in encoder.generators]])
     for rank, (theirs, _) in enumerate(everyone):
         if differing := sorted(set(theirs.items()) ^ set(everyone[0][0].items())):
             raise ValueError(
@@ -173,7 +180,7 @@ def _manifest(path: str, text: bytes, size: int) -> tuple[dict[str, Any], list[i
 class _Decoder:
     def __init__(self, mesh: Mesh, path: str, reader: Reader, manifest: dict[str, Any], offsets: list[int]) -> None:
         self._mesh, self._path, self._reader, self._offsets = mesh, path, reader, offsets
-        self._generators = [Generator._restored(state, mesh) for state in manifest["generators"]]
+        self._generators = [restore(Generator(0), state, mesh) for state in manifest["generators"]]
 
     def _array(self, node: dict[str, Any], placements: Any) -> ShardedArray:
         mesh, shape, dtype = self._mesh, node["shape"], checked_dtype(node["dtype"])
@@ -184,20 +191,19 @@ class _Decoder:
             # On a mesh with more axes, those go on sharding what the last one did.
             axes = (node["sharded"] + node["sharded"][-1:] * mesh.ndim)[: mesh.ndim]
             placements = [Replicate() if axis is None else Shard(axis) for axis in axes]
+        placements = list(in_mesh_order(mesh, placements))
         lacking = [isinstance(each, Shard) and not -len(shape) <= each.axis < len(shape) for each in placements]
         layout = Layout(shape, mesh.shape, [Replicate() if lacks else each for each, lacks in zip(placements, lacking)])
         x = self._reader.read(start, layout.resolved(), dtype.newbyteorder("<"))
         if fingerprint(x) != node["fingerprint"]:
             raise _damaged(self._path, f"a {x.dtype} array of shape {x.shape} does not match its checksum")
-        return created(mesh, layout, x._block)
+        return created(mesh, layout, block_of(x), lineage_of(x))
 
     def _accumulator(self, node: dict[str, Any]) -> Accumulator:
-        total = Accumulator()
-        if "words" in node:
-            total._add_words(self.decode(node["words"], None), Window(*node["digits"]), checked_dtype(node["dtype"]))
-        elif node["sums"] is not None:
-            total._add_integers(self.decode(node["sums"], None))
-        return total
+        if "words" not in node:
+            return restored_accumulator(self.decode(node["sums"], None))
+        words = self.decode(node["words"], None)
+        return restored_accumulator(Words(words, Window(*node["digits"]), checked_dtype(node["dtype"])))
 
     def decode(self, tree: Any, placements: Any) -> Any:
         if not isinstance(tree, dict):
@@ -210,7 +216,7 @@ class _Decoder:
         if tag in _CONTAINERS:
             return _CONTAINERS[tag](self.decode(item, placements) for item in node)
         if tag in ("array", "scalar", "device_array"):
-            block = self._array(node, [])._block
+            block = block_of(self._array(node, []))
             return block if tag == "device_array" else to_host(block)[() if tag == "scalar" else ...]
         readers: dict[str, Any] = {
             "float": float.fromhex,
@@ -219,12 +225,12 @@ class _Decoder:
             "sharded": lambda node: self._array(node, placements),
             "accumulator": self._accumulator,
             "generator": self._generators.__getitem__,
-            "per_rank": lambda index: self._generators[index]._own_stream(self._mesh),
+            "per_rank": lambda index: own_stream(self._generators[index], self._mesh),
         }
         return readers[tag](node)
 
 
-@operation(rule="own block", waits=True)
+@operation(guarantee="device", moves="own block", waits=True)
 def load_checkpoint(path: FilePath, mesh: Mesh | None = None, placements: Any = None) -> dict[Any, Any]:
     """The state that was saved, with even cuts on this mesh.
 
@@ -240,7 +246,7 @@ def load_checkpoint(path: FilePath, mesh: Mesh | None = None, placements: Any = 
             found.extend(_manifest(name, text, os.fstat(file.fileno()).st_size))
             return hashlib.sha256(text).hexdigest()
 
-        if len(set(mesh._group.share_outcome(call, read))) > 1:
+        if len(set(group_of(mesh).share_outcome(call, read))) > 1:
             raise different_files(name)
         try:
             state = _Decoder(mesh, name, reader, *found).decode(found[0]["state"], placements)

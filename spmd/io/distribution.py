@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import threading
-import zlib
 from typing import Any
 
 import numpy as np
 
-from ..collectives.errors import by_rank
+from ..collectives.errors import by_rank, users_line
 from ..core.array import ShardedArray
-from ..core.mesh import Mesh
-from ..core.pending import pieces_of
+from ..core.lineage import MANY_SAMPLES, array_token
+from ..core.mesh import Mesh, Placements, checked_mesh, gpu_of, group_of, layout_on
+from ..core.operands import mark_as_the_users
 from ..core.read_only import ReadOnlyBlock
-from ..core.views import expose
-from ..engine.moves import checked_root
+from ..engine.pending import pieces_of
 from ..engine.specs import operation
-from ..kernels.backend.devices import Array, as_plain_array, device_of, on_gpu, to_module
+from ..kernels.backend.devices import Array, as_plain_array, backend_for, backend_of, on_gpu
 from ..kernels.backend.formats import checked_dtype
-from ..ops.creation import Placements, checked_mesh, created
+from ..ops.creation import created
+from ..ops.layouts import checked_root
 from ..rules import Layout, Replicate
 from ..rules.grid import ravel, unravel
 
@@ -36,11 +36,12 @@ def _sliceable(source: Any) -> Any:
     return source if is_kept else np.asarray(source)
 
 
-def _checksum(array: Any) -> str:
-    """Only of an array so small that this costs less than the collective."""
-    if type(array) is not np.ndarray or array.nbytes > _CHECKED_BYTES:
+def _checksum(array: object) -> str:
+    """Of an array in memory. Past a size at which this would cost more than the collective, it is of samples."""
+    if not isinstance(array, np.ndarray) or isinstance(array, np.memmap | np.ma.MaskedArray):
         return ""
-    return f"checksum {zlib.crc32(array.astype(checked_dtype(array.dtype)).tobytes()):08x}"
+    samples = array.size if array.nbytes <= _CHECKED_BYTES else MANY_SAMPLES
+    return f"checksum {array_token(np.asarray(array), samples):08x}"
 
 
 def _read(source: Any, box: tuple[slice, ...], fill: Any, mesh: Mesh) -> Array:
@@ -53,11 +54,11 @@ def _read(source: Any, box: tuple[slice, ...], fill: Any, mesh: Mesh) -> Array:
     if block.size == 0:
         block = block.reshape([part.stop - part.start for part in box])
     dtype = checked_dtype(block.dtype)
-    same_device = on_gpu(block) == (mesh.device == "cuda")
-    return to_module(block.astype(dtype, order="C", copy=same_device), mesh._xp)
+    backend = backend_for(mesh.device)
+    return backend.adopt(block.astype(dtype, order="C", copy=backend_of(block) is backend))
 
 
-@operation(rule="none", waits=True)
+@operation(guarantee="device", moves="none", waits=True)
 def distribute(
     source: Any, mesh: Mesh | None = None, placements: Placements = None, *, root: int | None = None, fill: Any = None
 ) -> ShardedArray:
@@ -67,33 +68,40 @@ def distribute(
     `fill`; without one, NaN. By default mesh axis i shards array axis i, with `np.array_split`'s cuts.
     """
     mesh = checked_mesh(mesh)
-    if root is not None:
-        return _distribute_from(checked_root(root, mesh), source, mesh, placements, fill)
+    with group_of(mesh).turn:
+        if root is None:
+            layout, block = _read_by_each(source, mesh, placements, fill)
+        else:
+            layout, block = _read_by_one(checked_root(root, mesh), source, mesh, placements, fill)
+        return created(mesh, layout, block, group_of(mesh).position())
+
+
+def _read_by_each(source: Any, mesh: Mesh, placements: Placements, fill: Any) -> tuple[Layout, Array]:
     layout = block = None
 
     def read_own() -> Any:
         nonlocal layout, block
         with FILE_LIBRARY_LOCK:
             sliceable = _sliceable(source)
-            layout = Layout(sliceable.shape, mesh.shape, placements)
+            layout = layout_on(mesh, sliceable.shape, placements)
         block = _read(sliceable, layout.box(mesh.rank), fill, mesh)
         return f"{layout.shape} as {list(layout.placements)} {_checksum(sliceable)}", block.dtype.name, block.size > 0
 
-    layouts, dtypes, filled = zip(*mesh._group.share_outcome("distribute", read_own))
+    layouts, dtypes, filled = zip(*group_of(mesh).share_outcome("distribute", read_own))
     assert layout is not None and block is not None
     # A file library may not unpack an empty slice, so such a block has no say in the dtype.
     dtype = dtypes[filled.index(True) if any(filled) else 0]
     described = [f"{own if counts else dtype} {shape}" for shape, own, counts in zip(layouts, dtypes, filled)]
     if len(set(described)) > 1:
         raise ValueError(
-            "distribute needs the same array and placements on every rank; for blocks, use from_local:"
-            + by_rank(described)
+            f"distribute at {users_line()} needs the same array and placements on every rank. Seed a random one, "
+            "name the rank that has it with root=, or join the ranks' own blocks with from_local:" + by_rank(described)
         )
-    return created(mesh, layout, block.astype(dtype, copy=False))
+    return layout, block.astype(dtype, copy=False)
 
 
-def _distribute_from(root: int, source: Any, mesh: Mesh, placements: Placements, fill: Any) -> ShardedArray:
-    group, is_root = mesh._group, mesh.rank == root
+def _read_by_one(root: int, source: Any, mesh: Mesh, placements: Placements, fill: Any) -> tuple[Layout, Array]:
+    group, backend, is_root = group_of(mesh), backend_for(mesh.device), mesh.rank == root
     call = f"distribute(root={root})"
 
     def convert() -> Any:
@@ -101,7 +109,7 @@ def _distribute_from(root: int, source: Any, mesh: Mesh, placements: Placements,
         source = _sliceable(source) if is_root else None
         return list(map(int, source.shape)) if is_root else None
 
-    layout = Layout(group.share_outcome(call, convert)[root], mesh.shape, placements)
+    layout = layout_on(mesh, group.share_outcome(call, convert)[root], placements)
     call, dtype = f"{call} to {layout}", None
     outgoing: Array = None
     own = None
@@ -115,12 +123,14 @@ def _distribute_from(root: int, source: Any, mesh: Mesh, placements: Placements,
     for rank in sorted(group.ranks, key=lambda rank: 0 in layout.block_shape(rank)):
         found = group.share_outcome(call, read)[root]
         dtype = dtype or found
-        own = mesh._xp.empty(layout.block_shape(rank), dtype) if rank == mesh.rank else own
-        group.exchange([(rank, outgoing)] * is_root, [(root, own)] * (rank == mesh.rank), mesh.device == "cuda")
-    return created(mesh, layout, own)
+        own = backend.xp.empty(layout.block_shape(rank), dtype) if rank == mesh.rank else own
+        group.exchange(
+            [(rank, outgoing)] if is_root else [], [(root, own)] if rank == mesh.rank else [], backend.is_gpu
+        )
+    return layout, own
 
 
-@operation(rule="none")
+@operation(guarantee="device", moves="none")
 def from_local(block: Any, mesh: Mesh, placements: Placements) -> ShardedArray:
     """The array that the ranks' blocks make up, in rank order. It shares their memory.
 
@@ -131,18 +141,25 @@ def from_local(block: Any, mesh: Mesh, placements: Placements) -> ShardedArray:
     def describe() -> Any:
         nonlocal block, placements
         block = as_plain_array(block)
-        if device_of(block) != mesh.device:
-            raise TypeError(f"a block on the {device_of(block)} cannot be part of an array on {mesh}: move it first")
-        if on_gpu(block) and block.size and block.device.id != mesh._gpu:
-            raise ValueError(f"the block is on GPU {block.device.id}, but the mesh on GPU {mesh._gpu}: move it first")
-        placements = Layout(block.shape, mesh.shape, placements).placements
+        if backend_of(block).name != mesh.device:
+            raise TypeError(
+                f"a block on the {backend_of(block).name} cannot be part of an array on {mesh}: move it first"
+            )
+        if on_gpu(block) and block.size and block.device.id != gpu_of(mesh):
+            raise ValueError(
+                f"the block is on GPU {block.device.id}, but the mesh on GPU {gpu_of(mesh)}: move it first"
+            )
+        placements = layout_on(mesh, block.shape, placements).placements
         return (
             block.shape,
             _checksum(block) if Replicate() in placements else "",
             f"{block.ndim}-D {checked_dtype(block.dtype).name} as {list(placements)}",
         )
 
-    shapes, checksums, described = zip(*mesh._group.share_outcome("from_local", describe))
+    with (group := group_of(mesh)).turn:
+        shapes, checksums, described = zip(*group.share_outcome("from_local", describe))
+        # The blocks are meant to differ, so only the call itself counts.
+        lineage = group.position()
     if len(set(described)) > 1:
         raise ValueError(
             "from_local needs blocks of one dtype and dimension, and equal placements:" + by_rank(described)
@@ -155,9 +172,10 @@ def from_local(block: Any, mesh: Mesh, placements: Placements) -> ShardedArray:
         )
         if checksums[rank] and checksums[first] and checksums[rank] != checksums[first]:
             raise ValueError(
-                f"under {list(layout.placements)}, ranks {first} and {rank} need equal blocks, but theirs differ"
+                f"under {list(layout.placements)}, ranks {first} and {rank} need equal blocks, but theirs differ "
+                f"at {users_line()}"
             )
     if layout.partial_op is None:
-        expose(array := created(mesh, layout, block))
+        mark_as_the_users(array := created(mesh, layout, block, lineage))
         return array
-    return pieces_of(mesh, layout, block.copy())
+    return pieces_of(mesh, layout, block.copy(), lineage)

@@ -12,13 +12,11 @@ import numpy as np
 from numpy.lib import format as npy
 
 from ..core.array import ShardedArray
-from ..core.mesh import Mesh
-from ..engine.moves import layout_of
-from ..engine.operands import all_sharded
+from ..core.mesh import Mesh, Placements, checked_mesh, group_of, layout_on
+from ..core.operands import all_sharded, block_of, layout_of, lineage_of
 from ..engine.specs import operation
 from ..kernels.backend.formats import checked_dtype
-from ..ops.creation import Placements, checked_mesh, created
-from ..rules import Layout
+from ..ops.creation import created
 from .versions import FilePath, agreed_path, different_files, one_version, write_atomically
 
 CHECKPOINT_MAGIC = b"\x93SPMDCKP"
@@ -41,7 +39,7 @@ def wrong_format(path: str, start: bytes, wanted: str) -> ValueError:
     return ValueError(f"{path} is not {wanted}" + (f". It is {found}" if found else "" if start else ": it is empty"))
 
 
-@operation(rule="own block", waits=True)
+@operation(guarantee="device", moves="own block", waits=True)
 def save(path: FilePath, x: ShardedArray) -> None:
     """Writes a `.npy` file at exactly this path, on a file system that all ranks share.
 
@@ -51,7 +49,7 @@ def save(path: FilePath, x: ShardedArray) -> None:
     head = io.BytesIO()
     descr = npy.dtype_to_descr(x.dtype.newbyteorder("<"))
     npy.write_array_header_1_0(head, {"descr": descr, "fortran_order": False, "shape": x.shape})
-    write_atomically(x._mesh, f"saving {x.dtype} in {layout_of(x)}", path, head.getvalue(), [x])
+    write_atomically(x.mesh, f"saving {x.dtype} in {layout_of(x)}", path, head.getvalue(), [x])
 
 
 def is_possible_shape(shape: tuple[int, ...] | list[int], dtype: np.dtype) -> bool:
@@ -84,17 +82,17 @@ def _header(path: str, file: BinaryIO) -> tuple[list[int], bool, str, int]:
     return list(shape), is_fortran, dtype.str, offset
 
 
-@operation(rule="own block", waits=True)
+@operation(guarantee="device", moves="own block", waits=True)
 def load(path: FilePath, mesh: Mesh | None = None, placements: Placements = None) -> ShardedArray:
     """Reads a numeric `.npy` file. No rank reads more than its share."""
     mesh = checked_mesh(mesh)
     name = agreed_path(mesh, "load", path)
     with one_version(mesh, "load", name) as (file, reader):
-        headers = mesh._group.share_outcome("load", lambda: _header(name, file))
+        headers = group_of(mesh).share_outcome("load", lambda: _header(name, file))
         if any(list(header) != list(headers[0]) for header in headers):
             raise different_files(name)
         shape, is_fortran, dtype, offset = headers[0]
-        layout = Layout(shape, mesh.shape, placements)
+        layout = layout_on(mesh, shape, placements)
         stored = layout.resolved().with_axes(range(len(shape))[::-1]) if is_fortran else layout.resolved()
-        block = reader.read(offset, stored, np.dtype(dtype))._block
-    return created(mesh, layout, block.T if is_fortran else block)
+        x = reader.read(offset, stored, np.dtype(dtype))
+    return created(mesh, layout, block_of(x).T if is_fortran else block_of(x), lineage_of(x))

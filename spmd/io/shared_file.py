@@ -11,12 +11,14 @@ from math import prod
 import numpy as np
 
 from ..core.array import ShardedArray
-from ..core.mesh import Mesh
-from ..engine.moves import layout_of, moved
-from ..kernels.backend.devices import to_host, to_module
+from ..core.mesh import Mesh, group_of
+from ..core.operands import as_it_is_now, block_of, from_block, layout_of, lineage_of
+from ..engine.moves import moved
+from ..kernels.backend.devices import backend_of, to_host
 from ..kernels.loops.runs import runs_of
 from ..kernels.loops.tiling import slabs
-from ..ops.ufuncs import copyto
+from ..ops.creation import blank
+from ..ops.writing import copyto
 from ..rules import Layout, Shard
 
 # Shorter runs would cost a system call for too little, so ranks trade them for long ones first.
@@ -38,7 +40,7 @@ def _parts(x: ShardedArray, short_bytes: int, many_runs: int) -> Iterator[tuple[
     if not x.size or not is_short or prod(layout.largest_block[:last_cut]) <= many_runs:
         yield x, tuple(slice(0, length) for length in x.shape), layout
         return
-    for box in slabs(x.shape, range(x.ndim), _SLAB_BYTES * x._mesh.size // x.itemsize):
+    for box in slabs(x.shape, range(x.ndim), _SLAB_BYTES * x.mesh.size // x.itemsize):
         part = x[box]
         first = next((axis for axis, length in enumerate(part.shape) if length > 1), 0)
         yield part, box, Layout(part.shape, layout.mesh, [Shard(first)] * len(layout.mesh))
@@ -46,8 +48,8 @@ def _parts(x: ShardedArray, short_bytes: int, many_runs: int) -> Iterator[tuple[
 
 def _slabs(part: ShardedArray, origin: Box) -> Iterator[tuple[Box, Box]]:
     """Small boxes of this rank's block, and where they sit in the array that `part` is at `origin` of."""
-    lengths = part._block.shape
-    for box in slabs(lengths, range(part.ndim), _SLAB_BYTES // part.itemsize) if part._block.size else ():
+    lengths = block_of(part).shape
+    for box in slabs(lengths, range(part.ndim), _SLAB_BYTES // part.itemsize) if block_of(part).size else ():
         starts = (base.start + own.start for base, own in zip(origin, part.local_slices))
         yield (
             box,
@@ -92,27 +94,24 @@ class Reader(_SharedFile):
     def read(self, offset: int, layout: Layout, stored: np.dtype) -> ShardedArray:
         mesh, dtype = self._mesh, stored.newbyteorder("=")
 
-        def blank(layout: Layout) -> ShardedArray:
-            return ShardedArray(mesh, layout, mesh._xp.empty(layout.block_shape(mesh.rank), dtype))
-
         def check() -> None:
             self._check_unchanged()
             self._raise_own_error()
 
-        x = blank(layout)
+        x = blank(mesh, layout, dtype)
         for target, origin, its_layout in _parts(x, _SHORT_RUN_BYTES, _MANY_RUNS):
-            part = x if target is x else blank(its_layout)
+            part = x if target is x else blank(mesh, its_layout, dtype)
             for box, place in _slabs(part, origin):
-                own = part._block[*box, ...]
-                slab = own if mesh._xp is np and stored.isnative else np.empty(own.shape, stored)
+                own = block_of(part)[*box, ...]
+                slab = own if isinstance(own, np.ndarray) and stored.isnative else np.empty(own.shape, stored)
                 for position, run in _runs(offset, x.shape, place, slab):
                     self._transfer(os.preadv, position, run)
                 if slab is not own:
-                    own[...] = to_module(slab.astype(dtype, copy=False), mesh._xp)
+                    own[...] = backend_of(own).adopt(slab.astype(dtype, copy=False))
             if part is not target:
                 copyto(target, part)
-        mesh._group.share_outcome(f"loading {layout}", check)
-        return x
+        group_of(mesh).share_outcome(f"loading {layout}", check)
+        return from_block(mesh, layout, block_of(x), group_of(mesh).position())
 
 
 class _Writer(_SharedFile):
@@ -124,7 +123,7 @@ class _Writer(_SharedFile):
     def __init__(self, mesh: Mesh, descriptor: int, call: str) -> None:
         super().__init__(mesh, descriptor)
         self._call = call
-        self._page = max(mesh._group.share_count(call, _PAGE_BYTES))
+        self._page = max(group_of(mesh).share_count(call, _PAGE_BYTES))
         self._ends = bytearray()
         self._places: list[tuple[int, int]] = []
 
@@ -139,17 +138,19 @@ class _Writer(_SharedFile):
             self._ends += end.data
 
     def write(self, offset: int, x: ShardedArray) -> None:
+        x = as_it_is_now(x)
+        group_of(self._mesh).agree(self._call, (), lineage_of(x))
         for part, origin, layout in _parts(x, _SHORT_RUN_PAGES * self._page, 1):
             part = moved(part, layout)
             if any(self._mesh.coords[axis] for axis in layout.replicated_axes):
                 continue
             for box, place in _slabs(part, origin):
-                slab = np.ascontiguousarray(to_host(part._block[*box, ...]), x.dtype.newbyteorder("<"))
+                slab = np.ascontiguousarray(to_host(block_of(part)[*box, ...]), x.dtype.newbyteorder("<"))
                 for position, run in _runs(offset, x.shape, place, slab):
                     self._write_run(position, run)
 
     def _write_ends(self) -> None:
-        group = self._mesh._group
+        group = group_of(self._mesh)
         counts = group.share_count(self._call, len(self._places))
         if group.rank:
             group.exchange([(0, np.array(self._places, np.int64)), (0, np.frombuffer(self._ends, np.uint8))], [], False)
@@ -169,12 +170,13 @@ class _Writer(_SharedFile):
             self._raise_own_error()
             os.fsync(self._descriptor)
 
-        self._write_ends()
+        with group_of(self._mesh).turn:
+            self._write_ends()
         # Last, so that no reader takes a file with holes for a whole one.
-        self._mesh._group.share_outcome(self._call, self._raise_own_error)
+        group_of(self._mesh).share_outcome(self._call, self._raise_own_error)
         if self._mesh.rank == 0:
             self._transfer(os.pwritev, 0, np.frombuffer(head, np.uint8))
-        self._mesh._group.share_outcome(self._call, flush)
+        group_of(self._mesh).share_outcome(self._call, flush)
 
 
 @contextmanager
@@ -182,7 +184,7 @@ def opened_by_all(mesh: Mesh, call: str, path: str, flags: int) -> Iterator[int]
     """This rank's descriptor. If any rank cannot open the file, all raise."""
     descriptors: list[int] = []
     try:
-        mesh._group.share_outcome(call, lambda: descriptors.append(os.open(path, flags)))
+        group_of(mesh).share_outcome(call, lambda: descriptors.append(os.open(path, flags)))
         yield descriptors[0]
     finally:
         for descriptor in descriptors:

@@ -13,8 +13,9 @@ import numpy as np
 from ..collectives.errors import by_rank
 from ..collectives.group import Group
 from ..core.array import ShardedArray
-from ..engine.moves import layout_of, moved
-from ..engine.operands import all_sharded
+from ..core.mesh import group_of
+from ..core.operands import all_sharded, as_it_is_now, block_of, layout_of, lineage_of
+from ..engine.moves import moved
 from ..engine.specs import operation
 from ..kernels.backend.devices import to_host
 from .distribution import FILE_LIBRARY_LOCK
@@ -37,14 +38,14 @@ def _turns_of_one(x: ShardedArray, selection: Selection, writer: int) -> Turns:
 
 
 def _turns_of_all(aligned: ShardedArray, selection: Selection) -> Turns:
-    mesh, own = aligned._mesh, aligned.local_slices
+    mesh, own = aligned.mesh, aligned.local_slices
     is_replica = any(mesh.coords[axis] for axis in layout_of(aligned).replicated_axes)
     # A variable without axes has no empty part, so there every replica writes.
     boxes = [] if is_replica and not selection.is_scalar else list(selection.slabs(own, _STORED_AT_ONCE))
-    turns = max(mesh._group.share_count("store", len(boxes)))
+    turns = max(group_of(mesh).share_count("store", len(boxes)))
     for box in boxes:
         within = (slice(part.start - start.start, part.stop - start.start) for part, start in zip(box, own))
-        yield box, to_host(aligned._block[*within, ...])
+        yield box, to_host(block_of(aligned)[*within, ...])
     yield from [None] * (turns - len(boxes))
 
 
@@ -59,7 +60,8 @@ class _Store:
     """One call of `store`. Every step ends with all ranks knowing whether it failed on any."""
 
     def __init__(self, x: ShardedArray, variable: Variable, at: At) -> None:
-        self._group, self._call = x._mesh._group, f"storing {x.dtype} in {layout_of(x)}"
+        self._group, self._call = group_of(x.mesh), f"storing {x.dtype} in {layout_of(x)}"
+        self._group.agree(self._call, (), lineage_of(x))
         self._target: Target | None = None
         #: The one rank that writes, or None if all do.
         self.writer = self._choose_writer(variable, at)
@@ -123,7 +125,7 @@ class _Store:
         self._step(lambda target: target.finish(self._writers))
 
 
-@operation(rule="own block", waits=True)
+@operation(guarantee="device", moves="own block", waits=True)
 def store(x: ShardedArray, target: Variable, *, at: At = ()) -> None:
     """Writes `x` into an h5py, netCDF4 or Zarr variable, or into `target[at]`, such as one time step.
 
@@ -131,10 +133,11 @@ def store(x: ShardedArray, target: Variable, *, at: At = ()) -> None:
     the others. A value that the variable cannot hold is refused before anything is written.
     """
     (x,) = all_sharded(x)
+    x = as_it_is_now(x)
     call = _Store(x, target, at)
     selection = call.selection
     if selection.reversed_axes:
-        x = x[tuple(slice(None, None, -1 if axis in selection.reversed_axes else 1) for axis in range(x.ndim))]
+        x = as_it_is_now(np.flip(x, tuple(selection.reversed_axes)))
     if call.writer is None:
         call.write(partial(_turns_of_all, _aligned(x, selection), selection), x.dtype)
     else:

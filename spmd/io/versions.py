@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ..core.array import ShardedArray
-from ..core.mesh import Mesh
+from ..core.mesh import Mesh, group_of
 from .shared_file import Reader, opened_by_all, write_arrays
 
 FilePath = str | bytes | os.PathLike
@@ -30,7 +30,7 @@ _ACCESS_LIST = "system.posix_acl_access"
 
 
 def agreed_path(mesh: Mesh, call: str, path: FilePath) -> str:
-    paths = mesh._group.share_outcome(call, lambda: os.fsdecode(path))
+    paths = group_of(mesh).share_outcome(call, lambda: os.fsdecode(path))
     if len(set(paths)) > 1:
         raise ValueError(f"{call} needs one path on all ranks, not {sorted(set(paths))[:2]}")
     return paths[0]
@@ -127,7 +127,7 @@ def write_atomically(mesh: Mesh, call: str, path: FilePath, head: bytes, arrays:
     target = Path(os.path.realpath(agreed_path(mesh, call, path)))
     # A name may have only 255 bytes.
     prefix = f".{os.fsencode(target.name)[:160].decode(errors='ignore')}."
-    writer = mesh._group.share(call, f"{_host()}-{os.getpid()}-{secrets.token_hex(8)}")[0]
+    writer = group_of(mesh).share(call, f"{_host()}-{os.getpid()}-{secrets.token_hex(8)}")[0]
     partial, leads = target.parent / f"{prefix}{writer}.partial", mesh.rank == 0
 
     def create() -> None:
@@ -136,9 +136,9 @@ def write_atomically(mesh: Mesh, call: str, path: FilePath, head: bytes, arrays:
             _remove_abandoned(partial, prefix)
 
     try:
-        mesh._group.share_outcome(call, create)
+        group_of(mesh).share_outcome(call, create)
         write_arrays(mesh, call, str(partial), head, arrays)
-        mesh._group.share_outcome(call, lambda: _publish(target, partial) if leads else None)
+        group_of(mesh).share_outcome(call, lambda: _publish(target, partial) if leads else None)
     finally:
         if leads:
             with suppress(OSError):
@@ -194,7 +194,7 @@ class _OpenFile:
 @contextmanager
 def one_version(mesh: Mesh, call: str, path: str) -> Iterator[tuple[BinaryIO, Reader]]:
     """The file for reading its start, and its arrays. All ranks hold one version, whatever replaces it meanwhile."""
-    share = mesh._group.share_outcome
+    share = group_of(mesh).share_outcome
     for _ in range(_OPENING_ATTEMPTS):
         # Opening a pipe would otherwise wait for a writer.
         with opened_by_all(mesh, call, path, os.O_RDONLY | os.O_NONBLOCK) as descriptor:

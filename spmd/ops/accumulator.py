@@ -2,43 +2,55 @@
 
 from __future__ import annotations
 
-from typing import Any
+import operator
+from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
-from ..collectives.algorithms import in_common_window
 from ..core.array import ShardedArray
-from ..core.mesh import Mesh
-from ..core.pending import sharing_ranks, with_value
-from ..engine.moves import common_mesh, layout_of, moved
-from ..engine.operands import all_sharded
-from ..engine.reduces import checked_axes, combine_among
+from ..core.family import NO_FAMILY, Resident
+from ..core.mesh import Mesh, common_mesh
+from ..core.operands import all_sharded, block_of, form_on, from_block, layout_of, lineage_of
+from ..core.pending import with_value
+from ..core.types import ArrayLike, AxisLike
+from ..engine.alignment import aligned
+from ..engine.moves import moved
+from ..engine.reduces import checked_axes
 from ..engine.specs import operation
+from ..engine.teams import sharing_ranks, team_of
 from ..kernels.floats.digits import Window
 from ..kernels.linalg.matmul import matmul_tally
 from ..kernels.reduce import terms
 from ..kernels.reduce.dispatch import reducer_for, sum_dtype
 from ..kernels.reduce.reducer import Tally
 from ..kernels.reduce.sums import ExactSum
-from ..rules import Layout, catalog, infer
+from ..rules import Layout, catalog
 from .axes import expand_dims
-from .products import matmul, matmul_blocks
+from .products import matmul, matmul_rule, real_rows
 
 
-class Accumulator:
+class Words(NamedTuple):
+    """Unrounded float sums as integers, with a last axis for the words of each element."""
+
+    words: ShardedArray
+    window: Window
+    dtype: np.dtype
+
+
+class Accumulator(Resident):
     """A sum that is rounded only in `result()`, so it does not matter how its terms were split into calls.
 
     All terms have one result shape and dtype. `add` sends nothing. A float result takes about 100 bytes an
     element until then.
     """
 
-    _stream: Any = None
-
     def __init__(self) -> None:
-        self._mesh: Mesh | None = None
+        self._mesh, self._family = None, NO_FAMILY
         self._kind: tuple[tuple[int, ...], np.dtype] | None = None
         #: This rank's unrounded floats, for each layout in which results have come.
         self._tallies: dict[Layout, Tally] = {}
+        self._lineage = 0
         self._integers: ShardedArray | None = None
 
     def __repr__(self) -> str:
@@ -52,65 +64,79 @@ class Accumulator:
             )
         self._mesh, self._kind = mesh, (shape, dtype)
 
-    def _add_tally(self, layout: Layout, tally: Tally) -> None:
+    def _add_tally(self, layout: Layout, tally: Tally, lineage: int) -> None:
         self._tallies[layout] = self._tallies[layout].plus(tally) if layout in self._tallies else tally
+        self._lineage = hash((self._lineage, lineage))
 
     def _add_integers(self, sums: ShardedArray) -> None:
-        self._check(sums._mesh, sums.shape, sums.dtype)
+        self._check(sums.mesh, sums.shape, sums.dtype)
         self._integers = sums if self._integers is None else self._integers + sums
 
-    @operation(rule="ab->b sum(a)", waits=True)
-    def add(self, x: ShardedArray, axis: Any = None) -> None:
+    @operation(guarantee="device", moves="ab->b sum(a)", waits=True)
+    def add(self, x: ShardedArray, axis: AxisLike = None) -> None:
         """Adds the terms of `x.sum(axis)`. With `axis=()` it adds `x` element by element."""
         (x,) = all_sharded(x)
         axes, dtype = checked_axes(axis, x.ndim), sum_dtype(x.dtype)
         if dtype.kind not in "fc":
             return self._add_integers(x.sum(axes))
-        output = infer(catalog.reduction("sum", (x.ndim,), axes), layout_of(x)).output
-        self._check(x._mesh, output.shape, dtype)
-        self._add_tally(output, reducer_for("sum", dtype, dtype, axes).absorb(x._block, full=False))
+        site, (block,), lineage = aligned(catalog.reduction("sum", (x.ndim,), axes), [x])
+        self._check(x.mesh, site.output.shape, dtype)
+        tally = reducer_for("sum", dtype, dtype, axes).absorb(block, full=False)
+        self._add_tally(site.output, tally, hash((lineage, axes)))
 
-    @operation(rule=catalog.MATMUL, waits=True)
-    def add_matmul(self, a: Any, b: Any) -> None:
+    @operation(guarantee="device", moves=str(catalog.MATMUL), waits=True)
+    def add_matmul(self, a: ArrayLike, b: ArrayLike) -> None:
         """Adds the products that make up `a @ b`."""
         a, b = all_sharded(a, b)
         dtype = np.result_type(a.dtype, b.dtype)
         if dtype.kind not in "fc":
             return self._add_integers(matmul(a, b))
-        left, right, output, _ = matmul_blocks(
-            expand_dims(a, 0) if a.ndim == 1 else a, expand_dims(b, 1) if b.ndim == 1 else b, dtype
-        )
-        ndim = len(output.shape)
-        output = output.with_axes([*range(ndim - 2), *[ndim - 2] * (a.ndim > 1), *[ndim - 1] * (b.ndim > 1)])
-        self._check(a._mesh, output.shape, dtype)
-        self._add_tally(output, matmul_tally(left, right, np.finfo(dtype).dtype))
+        matrices = expand_dims(a, 0) if a.ndim == 1 else a, expand_dims(b, 1) if b.ndim == 1 else b
+        matmul_rule(a, b)
+        site, blocks, lineage = aligned(catalog.MATMUL, matrices)
+        kept = list(range(len(site.output.shape)))
+        if a.ndim == 1:
+            del kept[-2]
+        if b.ndim == 1:
+            del kept[-1]
+        output = site.output.with_axes(kept)
+        self._check(a.mesh, output.shape, dtype)
+        self._add_tally(output, matmul_tally(*real_rows(site, *blocks, dtype), np.finfo(dtype).dtype), lineage)
 
-    def _words(self) -> tuple[ShardedArray, Window]:
-        """All ranks' sums as integers, with a last axis for the words of each element."""
+    def _words(self) -> Words:
+        """Those of all ranks."""
         assert self._mesh and self._kind
-        mesh, parts = self._mesh, 2 if self._kind[1].kind == "c" else 1
-        window = Window(
-            min(each.window.low for each in self._tallies.values()),
-            max(each.window.high for each in self._tallies.values()),
-        )
-        window = in_common_window(mesh._group, repr(self), Tally(np.zeros((0, window.words), np.int64), window)).window
-        total: Any = 0
+        mesh, dtype = self._mesh, self._kind[1]
+        window = reduce(Window.union, (each.window for each in self._tallies.values()))
+        with team_of(mesh, repr(self), range(mesh.size), self._lineage) as team:
+            window = team.in_common_window(Tally(np.zeros((0, window.words), np.int64), window)).window
+        parts = []
         for layout, tally in self._tallies.items():
-            combine = combine_among(mesh, f"the words of {self} in {layout}", sharing_ranks(layout, mesh.rank))
-            words = combine(tally.widened(window).words.reshape(-1), lambda pieces: pieces.sum(axis=0))
-            ndim = len(layout.shape)
-            wide = layout.resolved().with_axes([*range(ndim), None]).with_cuts({ndim: (0, parts * window.words)})
-            total = total + ShardedArray(mesh, wide, words.reshape(wide.block_shape(mesh.rank)))
-        return total, window
+            call, ndim = f"the words of {self} in {layout}", len(layout.shape)
+            with team_of(mesh, call, sharing_ranks(layout, mesh.rank), self._lineage) as team:
+                words = team.combine(tally.widened(window).words.reshape(-1), lambda pieces: pieces.sum(axis=0))
+            count = window.words * (2 if dtype.kind == "c" else 1)
+            wide = layout.resolved().with_axes([*range(ndim), None]).with_cuts({ndim: (0, count)})
+            parts.append(from_block(mesh, wide, words.reshape(wide.block_shape(mesh.rank)), self._lineage))
+        return Words(reduce(operator.add, parts), window, dtype)
 
     def _add_words(self, words: ShardedArray, window: Window, dtype: np.dtype) -> None:
-        """The inverse of `_words`."""
         words = moved(words, layout_of(words).unsharded([words.ndim - 1]))
-        self._check(words._mesh, words.shape[:-1], dtype)
-        tally = Tally(words._block.reshape(-1, window.words), window).carried()
-        self._add_tally(words._layout.with_axes(range(words.ndim - 1)), tally)
+        self._check(words.mesh, words.shape[:-1], dtype)
+        tally = Tally(block_of(words).reshape(-1, window.words), window).carried()
+        self._add_tally(layout_of(words).with_axes(range(words.ndim - 1)), tally, lineage_of(words))
 
-    @operation(waits=True)
+    def _saved(self) -> Words | ShardedArray | None:
+        """A collective: what a checkpoint holds of it, which is the same on any layout."""
+        return self._words() if self._tallies else self._integers
+
+    def _restore(self, state: Words | ShardedArray | None) -> None:
+        if isinstance(state, Words):
+            self._add_words(*state)
+        elif state is not None:
+            self._add_integers(state)
+
+    @operation(guarantee="device", waits=True)
     def result(self) -> ShardedArray:
         """The sum so far, rounded once. More may be added afterwards."""
         if not self._mesh or not self._kind:
@@ -119,12 +145,23 @@ class Accumulator:
             return self._integers.copy()
         mesh, dtype = self._mesh, self._kind[1]
         if len(self._tallies) > 1:
-            words, window = self._words()
+            words = self._words()
             self._tallies.clear()
-            self._add_words(words, window, dtype)
+            self._add_words(*words)
         ((layout, tally),) = self._tallies.items()
-        call = f"the result of {self} in {layout}"
         summing = ExactSum(terms.elements(np.dtype(np.float64)), dtype, ())
-        tally = in_common_window(mesh._group, call, tally)
-        values = summing.finish_among(combine_among(mesh, call, sharing_ranks(layout, mesh.rank)), tally)
-        return with_value(mesh, layout, summing.shaped(values, layout.block_shape(mesh.rank)))
+        call = f"the result of {self} in {layout}"
+        with team_of(mesh, call, sharing_ranks(layout, mesh.rank), self._lineage) as team:
+            tally = team.in_common_window(tally)
+            values = summing.finish_among(team.combine, tally)
+        form = form_on(mesh, layout, dtype, is_scalar=True)
+        return with_value(mesh, form, summing.shaped(values, form.block_shape), self._lineage)
+
+
+def saved_form(accumulator: Accumulator) -> Words | ShardedArray | None:
+    return accumulator._saved()
+
+
+def restored_accumulator(state: Words | ShardedArray | None) -> Accumulator:
+    (accumulator := Accumulator())._restore(state)
+    return accumulator

@@ -1,100 +1,132 @@
-"""Operations that give a true view: a write to it reaches the array that it came from, on any layout."""
+"""Views that rearrange an array's axes, or take a part of its complex numbers. No element changes its rank."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
-from operator import attrgetter
-from typing import Any
+from collections.abc import Sequence
+from operator import attrgetter, itemgetter, methodcaller
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from ..core.array import ShardedArray
-from ..core.pending import Pending, pending_view
-from ..core.views import as_snapshot, as_view, ghost_of
-from ..engine.moves import layout_of, moved
-from ..engine.operands import apply
-from ..engine.specs import IMPLEMENTATIONS, operation
-from ..kernels.backend.devices import Array, as_complex, as_real, module_of
-from ..rules import Layout, catalog
+from ..core.forms import Form
+from ..core.operands import form_of
+from ..core.types import ArrayLike, AxisLike
+from ..engine.maps import Local, Map
+from ..engine.plans import Site, apply
+from ..engine.specs import IMPLEMENTATIONS, array_method, operation
+from ..engine.steps import Moving, Reshaping
+from ..engine.views import View, Viewing, view_without_reading
+from ..kernels.backend.devices import Array, as_complex, as_real
+from ..kernels.backend.shapes import Axes
 from ..rules.reshaping import squeezed
 
+# These read no values, so they are no operations.
 IMPLEMENTATIONS[np.shape] = lambda a: a.shape
 IMPLEMENTATIONS[np.ndim] = lambda a: a.ndim
-IMPLEMENTATIONS[np.size] = lambda a, axis=None: int(np.size(np.broadcast_to(0, a.shape), axis))
+IMPLEMENTATIONS[np.size] = lambda a, axis=None: int(np.size(form_of(a).ghost, axis))
 IMPLEMENTATIONS[np.iscomplexobj] = lambda x: x.dtype.kind == "c"
 IMPLEMENTATIONS[np.isrealobj] = lambda x: x.dtype.kind != "c"
 IMPLEMENTATIONS[np.result_type] = lambda *given: np.result_type(
     *(each.dtype if type(each) is ShardedArray else each for each in given)
 )
 
-_TRANSPOSE = catalog.transpose((1, 0))
+
+def _transposing(form: Form, order: Axes | None) -> Viewing:
+    order = tuple(reversed(range(form.ndim))) if order is None else order
+    return Viewing(form.ghost.transpose(order), form.layout.with_axes(order), methodcaller("transpose", order))
 
 
-def _rearranged(a: ShardedArray, order: tuple[int, ...], function: Callable[[Array], Array]) -> ShardedArray:
-    """`function` of the block, which leaves the axes in `order`. Properties call this, so it resolves nothing."""
-    if isinstance(a._pending, Pending):
-        return pending_view(a, a._layout.with_axes(order), function)
-    return apply(catalog.transpose(order), function, a)
+_TRANSPOSE = View("transpose", _transposing, rule="ab->ba", keeps_scalars=True)
 
 
-def _part(a: ShardedArray, name: str) -> ShardedArray:
-    return _rearranged(a, tuple(range(a.ndim)), attrgetter(name))
-
-
-@operation(np.transpose, rule=_TRANSPOSE)
+@operation(np.transpose, runs=_TRANSPOSE)
 def transpose(a: ShardedArray, axes: Sequence[int] | None = None) -> ShardedArray:
-    order = tuple(reversed(range(a.ndim))) if axes is None else normalize_axis_tuple(axes, a.ndim)
-    if len(order) != a.ndim:
+    order = None if axes is None else normalize_axis_tuple(axes, a.ndim)
+    if order is not None and len(order) != a.ndim:
         raise ValueError(f"axes {axes} don't match a {a.ndim}-D array: name each axis once")
-    return as_view(a, _rearranged(a, order, lambda block: block.transpose(order)), ghost_of(a).transpose(order))
+    return view_without_reading(_TRANSPOSE, (order,), a)
 
 
-@operation(np.swapaxes, rule=_TRANSPOSE)
+@array_method("transpose")
+def _transpose(self: ShardedArray, *axes: int | Sequence[int] | None) -> ShardedArray:
+    """A view with the axes in this order, by default reversed."""
+    if len(axes) == 1 and not isinstance(axes[0], int | np.integer):
+        return transpose(self, axes[0])
+    return transpose(self, axes or None)
+
+
+@operation(np.swapaxes, runs=_TRANSPOSE, method="swapaxes")
 def swapaxes(a: ShardedArray, axis1: int, axis2: int) -> ShardedArray:
     order = list(range(a.ndim))
     first, second = normalize_axis_index(axis1, a.ndim), normalize_axis_index(axis2, a.ndim)
     order[first], order[second] = second, first
-    return transpose(a, order)
+    return view_without_reading(_TRANSPOSE, (tuple(order),), a)
 
 
-@operation(np.moveaxis, rule=_TRANSPOSE)
-def moveaxis(a: ShardedArray, source: Any, destination: Any) -> ShardedArray:
+@operation(np.moveaxis, runs=_TRANSPOSE)
+def moveaxis(a: ShardedArray, source: int | Sequence[int], destination: int | Sequence[int]) -> ShardedArray:
     # The lengths of an empty array carry the axis numbers through NumPy's own checks.
     return transpose(a, np.moveaxis(np.broadcast_to(0, range(a.ndim)), source, destination).shape)
 
 
-@operation(np.matrix_transpose, np.linalg.matrix_transpose, rule=_TRANSPOSE)
+@operation(np.matrix_transpose, np.linalg.matrix_transpose, runs=_TRANSPOSE)
 def matrix_transpose(x: ShardedArray) -> ShardedArray:
     if x.ndim < 2:
         raise ValueError(f"a matrix transpose needs at least two axes, not {x.ndim}")
     return swapaxes(x, -1, -2)
 
 
-@operation(np.real, rule=catalog.elementwise(1))
+def _taking_part(form: Form, name: str) -> Viewing:
+    # The imaginary part of real numbers is a read-only array of zeros.
+    is_zeros = name == "imag" and form.dtype.kind != "c"
+    ghost = np.broadcast_to(form.ghost, form.shape, subok=True) if is_zeros else getattr(form.ghost, name)
+    return Viewing(ghost, form.layout, attrgetter(name))
+
+
+_PART = View("part", _taking_part, rule="elementwise", keeps_scalars=True)
+
+
+@operation(np.real, runs=_PART)
 def real(val: ShardedArray) -> ShardedArray:
-    return as_view(val, _part(val, "real"), ghost_of(val))
+    return view_without_reading(_PART, ("real",), val)
 
 
-@operation(np.imag, rule=catalog.elementwise(1))
+@operation(np.imag, runs=_PART)
 def imag(val: ShardedArray) -> ShardedArray:
-    result = _part(val, "imag")
-    return as_view(val, result, ghost_of(val)) if val.dtype.kind == "c" else result
+    return view_without_reading(_PART, ("imag",), val)
 
 
-@lru_cache(maxsize=1024)
-def _expanded(layout: Layout, axes: tuple[int, ...]) -> tuple[Layout, tuple]:
-    ndim = len(layout.shape) + len(axes)
+def _set_real(self: ShardedArray, value: ArrayLike) -> None:
+    self.real[...] = value
+
+
+def _set_imag(self: ShardedArray, value: ArrayLike) -> None:
+    if self.dtype.kind != "c":
+        raise TypeError("array does not have imaginary part to set")
+    self.imag[...] = value
+
+
+ShardedArray.T = property(transpose, doc="A view with the axes reversed.")
+ShardedArray.mT = property(matrix_transpose, doc="A view with the last two axes swapped.")
+ShardedArray.real = property(real, _set_real, doc="A view of the real parts.")
+ShardedArray.imag = property(imag, _set_imag, doc="A view of the imaginary parts.")
+
+
+def _expanding(form: Form, axes: Axes) -> Viewing:
+    ndim = form.ndim + len(axes)
     axes, old = normalize_axis_tuple(axes, ndim), iter(range(ndim))
     sources = [None if axis in axes else next(old) for axis in range(ndim)]
-    return layout.with_axes(sources), (*(None if axis is None else slice(None) for axis in sources), ...)
+    key = (*(None if axis is None else slice(None) for axis in sources), ...)
+    return Viewing(form.ghost[key], form.layout.with_axes(sources), itemgetter(key))
 
 
-@operation(np.expand_dims, rule="ab->a1b")
-def expand_dims(a: ShardedArray, axis: Any) -> ShardedArray:
-    layout, key = _expanded(layout_of(a), tuple(axis) if isinstance(axis, tuple | list) else (axis,))
-    return as_view(a, ShardedArray(a._mesh, layout, a._block[key]), ghost_of(a)[key])
+_EXPAND = View("expand_dims", _expanding, rule="ab->a1b")
+
+
+@operation(np.expand_dims, runs=_EXPAND)
+def expand_dims(a: ShardedArray, axis: int | Sequence[int]) -> ShardedArray:
+    return apply(_EXPAND, (tuple(axis) if isinstance(axis, tuple | list) else (axis,),), a)
 
 
 def with_ndim(a: ShardedArray, ndim: int) -> ShardedArray:
@@ -102,26 +134,50 @@ def with_ndim(a: ShardedArray, ndim: int) -> ShardedArray:
     return expand_dims(a, tuple(range(ndim - a.ndim))) if a.ndim < ndim else a
 
 
-@operation(np.squeeze, rule="a1b->ab")
-def squeeze(a: ShardedArray, axis: Any = None) -> ShardedArray:
-    ghost, layout = ghost_of(a).squeeze(axis), layout_of(a)
-    units = tuple(index for index, length in enumerate(a.shape) if length == 1)
-    axes = units if axis is None or not a.ndim else normalize_axis_tuple(axis, a.ndim)
+def _squeezing(form: Form, axis: AxisLike) -> Viewing:
+    ghost, layout = form.ghost.squeeze(axis), form.layout
+    units = tuple(index for index, length in enumerate(form.shape) if length == 1)
+    axes = units if axis is None or not form.ndim else normalize_axis_tuple(axis, form.ndim)
     if axes and not ghost.ndim:
         # There is no axis left on which one rank alone could hold the element.
-        whole = moved(a, layout.unsharded(axes))
-        return as_snapshot(a, ShardedArray(a._mesh, layout.with_axes([]), whole._block.reshape(())), ghost)
-    layout = squeezed(layout, axes)
-    shape = layout.block_shape(a._mesh.rank)
-    block = a._block.squeeze(axes) if a._block.size else a._mesh._xp.empty(shape, a.dtype)
-    return as_view(a, ShardedArray(a._mesh, layout, block), ghost)
+        whole, output = layout.unsharded(axes), layout.with_axes([])
+        return Viewing(ghost, output, itemgetter(...), [Moving(form, layout, whole), Reshaping(form, whole, output)])
+    output = squeezed(layout, axes)
+    if 0 in form.block_shape:
+        return Viewing(ghost, output, methodcaller("reshape", output.block_shape(form.rank)))
+    return Viewing(ghost, output, methodcaller("squeeze", axes))
+
+
+_SQUEEZE = View("squeeze", _squeezing, rule="a1b->ab", keeps_scalars=True)
+
+
+@operation(np.squeeze, runs=_SQUEEZE, method="squeeze")
+def squeeze(a: ShardedArray, axis: AxisLike = None) -> ShardedArray:
+    if isinstance(axis, list):
+        raise TypeError("axis must be an integer or a tuple of them, not list")
+    return apply(_SQUEEZE, (axis,), a)
+
+
+def _splitting(site: Site) -> Local:
+    ndim = len(site.output.shape)
+    layout = site.output.with_axes([*range(ndim), None]).with_cuts({ndim: (0, 2)})
+    return Local(as_real, [np.finfo(site.dtypes[0]).dtype], layout=layout)
+
+
+def _joining(site: Site) -> Local:
+    def join(*parts: Array) -> Array:
+        return as_complex(site.backend.xp.stack(parts, -1))
+
+    return Local(join, [np.promote_types(site.dtypes[0], np.complex64)])
+
+
+_SPLIT, _JOIN = Map("parts", _splitting, guarantee="device"), Map("complex", _joining, guarantee="device")
 
 
 def parts_of(a: ShardedArray) -> ShardedArray:
     """To be read only: a complex array with a last axis for its real and imaginary parts."""
-    layout = layout_of(a).with_axes([*range(a.ndim), None]).with_cuts({a.ndim: (0, 2)})
-    return ShardedArray(a._mesh, layout, as_real(a._block))
+    return apply(_SPLIT, (), a)
 
 
 def from_parts(real: ShardedArray, imag: ShardedArray) -> ShardedArray:
-    return apply(catalog.elementwise(2), lambda *parts: as_complex(module_of(parts[0]).stack(parts, -1)), real, imag)
+    return apply(_JOIN, (), real, imag)

@@ -4,40 +4,31 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable
-from functools import lru_cache
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ..core.array import ShardedArray
-from ..core.mesh import Mesh
+from ..core.forms import order_of_a_copy
+from ..core.lineage import array_token, text_token
+from ..core.mesh import Mesh, Placements, checked_mesh, layout_on
+from ..core.operands import as_operand, block_of, form_of, form_on, in_order, lineage_of
 from ..core.pending import with_value
-from ..engine.moves import check_partial, layout_like
-from ..engine.operands import as_operand
+from ..core.types import ArrayLike, DTypeLike, ShapeLike
 from ..engine.specs import operation
-from ..kernels.backend.devices import Array, as_plain_operand, refuse_masked, to_module
+from ..kernels.backend.devices import Array, as_plain_operand, backend_for, refuse_masked
 from ..kernels.backend.formats import checked_dtype
-from ..rules import Layout, Placement
+from ..kernels.backend.shapes import Axes
+from ..rules import Layout
 from ..rules.reshaping import along_longest_axis
-from .ufuncs import copyto
-
-Placements = Iterable[Placement] | None
-
-
-_default_layout = lru_cache(maxsize=1024)(Layout)
+from .layouts import check_partial, layout_like
+from .writing import copyto
 
 
-def checked_shape(shape: Any) -> tuple[int, ...]:
-    return tuple(
-        map(operator.index, shape if type(shape) is tuple or (type(shape) is not int and np.ndim(shape)) else [shape])
-    )
-
-
-def checked_mesh(mesh: Any) -> Mesh:
-    if mesh is not None and not isinstance(mesh, Mesh):
-        raise TypeError(f"mesh must be a `spmd.Mesh`, not {type(mesh).__name__}")
-    return mesh or Mesh()
+def checked_shape(shape: ShapeLike) -> tuple[int, ...]:
+    is_sequence = type(shape) is tuple or (type(shape) is not int and np.ndim(shape))
+    return tuple(map(operator.index, shape if is_sequence else [shape]))
 
 
 def new_layout(shape: Any, mesh: Mesh | None, placements: Placements, like: Any) -> tuple[Mesh, Layout]:
@@ -47,21 +38,25 @@ def new_layout(shape: Any, mesh: Mesh | None, placements: Placements, like: Any)
         if mesh is not None or placements is not None:
             raise TypeError("like= sets the mesh and the placements: leave those out")
         layout = layout_like(like, shape)
-        return like._mesh, layout
+        return like.mesh, layout
     if shape is None:
         raise TypeError("give a shape, or like= for another array's shape and layout")
     mesh = checked_mesh(mesh)
-    return mesh, _default_layout(shape, mesh.shape) if placements is None else Layout(shape, mesh.shape, placements)
+    return mesh, layout_on(mesh, shape, placements)
 
 
-def created(mesh: Mesh, layout: Layout, block: Array) -> ShardedArray:
+def blank(mesh: Mesh, layout: Layout, dtype: np.dtype, order: Axes | None = None) -> ShardedArray:
+    """An array whose every element is yet to be written."""
+    form = form_on(mesh, layout, dtype, order)
+    return ShardedArray(mesh, form, form.backend.xp.empty(form.block_shape, dtype), text_token("blank", dtype))
+
+
+def created(mesh: Mesh, layout: Layout, block: Array, lineage: int) -> ShardedArray:
     check_partial(layout, block.dtype)
-    array = with_value(mesh, layout, block)
-    array._is_result = False
-    return array
+    return with_value(mesh, form_on(mesh, layout, block.dtype), block, hash((lineage, layout.shape)))
 
 
-@operation(rule="none")
+@operation(guarantee="device", moves="none")
 def empty(
     shape: Any = None, dtype: Any = float, *, mesh: Mesh | None = None, placements: Placements = None, like: Any = None
 ) -> ShardedArray:
@@ -69,22 +64,23 @@ def empty(
     return zeros(shape, dtype, mesh=mesh, placements=placements, like=like)
 
 
-@operation(rule="none")
+@operation(guarantee="device", moves="none")
 def zeros(
     shape: Any = None, dtype: Any = float, *, mesh: Mesh | None = None, placements: Placements = None, like: Any = None
 ) -> ShardedArray:
     mesh, layout = new_layout(shape, mesh, placements, like)
-    return created(mesh, layout, mesh._xp.zeros(layout.block_shape(mesh.rank), checked_dtype(dtype)))
+    block = backend_for(mesh.device).xp.zeros(layout.block_shape(mesh.rank), checked_dtype(dtype))
+    return created(mesh, layout, block, text_token("zeros", block.dtype))
 
 
-@operation(rule="none")
+@operation(guarantee="device", moves="none")
 def ones(
     shape: Any = None, dtype: Any = float, *, mesh: Mesh | None = None, placements: Placements = None, like: Any = None
 ) -> ShardedArray:
     return full(shape, 1, checked_dtype(dtype), mesh=mesh, placements=placements, like=like)
 
 
-@operation(rule="none")
+@operation(guarantee="device", moves="none")
 def full(
     shape: Any = None,
     fill_value: Any = None,
@@ -101,54 +97,56 @@ def full(
     if dtype is None:
         dtype = value.dtype if hasattr(value, "dtype") else np.asarray(value).dtype
     mesh, layout = new_layout(shape, mesh, placements, like)
-    filled = ShardedArray(mesh, layout.resolved(), mesh._xp.empty(layout.block_shape(mesh.rank), checked_dtype(dtype)))
+    filled = blank(mesh, layout.resolved(), checked_dtype(dtype))
     copyto(filled, value, "unsafe")
-    return created(mesh, layout, filled._block)
+    return created(mesh, layout, block_of(filled), lineage_of(filled))
 
 
-def global_indices(mesh: Mesh, layout: Layout) -> ShardedArray:
-    """Each element's position in C order."""
-    block = mesh._xp.zeros((), np.int64)
-    for length, own in zip(layout.shape, layout.box(mesh.rank)):
-        block = block[..., None] * length + mesh._xp.arange(own.start, own.stop)
-    return ShardedArray(mesh, layout, block)
+def _like(
+    create: Callable[..., ShardedArray],
+    a: ShardedArray,
+    dtype: DTypeLike | None,
+    order: str,
+    shape: ShapeLike | None,
+    **options: ArrayLike,
+) -> ShardedArray:
+    dtype, form = a.dtype if dtype is None else dtype, form_of(a)
+    shape, layout = a.shape if shape is None else checked_shape(shape), form.layout.resolved()
+    if shape == a.shape:
+        result = create(dtype=dtype, like=a, **options)
+    else:
+        placements = (layout if len(shape) == a.ndim else along_longest_axis(layout, shape)).placements
+        result = create(shape, dtype=dtype, mesh=a.mesh, placements=placements, **options)
+    in_memory = order_of_a_copy(form if len(shape) == a.ndim else form_of(result), order)
+    return in_order(result, in_memory) if in_memory else result
 
 
-def _like(create: Callable[..., ShardedArray], a: ShardedArray, dtype: Any, shape: Any, **options: Any) -> ShardedArray:
-    dtype = a.dtype if dtype is None else dtype
-    if shape is None or checked_shape(shape) == a.shape:
-        return create(dtype=dtype, like=a, **options)
-    layout, shape = a._layout.resolved(), checked_shape(shape)
-    placements = (layout if len(shape) == a.ndim else along_longest_axis(layout, shape)).placements
-    return create(shape, dtype=dtype, mesh=a._mesh, placements=placements, **options)
-
-
-@operation(np.empty_like, rule="none")
+@operation(np.empty_like, guarantee="device", moves="none")
 def empty_like(
     a: ShardedArray, dtype: Any = None, order: str = "K", subok: bool = True, shape: Any = None
 ) -> ShardedArray:
-    return _like(empty, a, dtype, shape)
+    return _like(empty, a, dtype, order, shape)
 
 
-@operation(np.zeros_like, rule="none")
+@operation(np.zeros_like, guarantee="device", moves="none")
 def zeros_like(
     a: ShardedArray, dtype: Any = None, order: str = "K", subok: bool = True, shape: Any = None
 ) -> ShardedArray:
-    return _like(zeros, a, dtype, shape)
+    return _like(zeros, a, dtype, order, shape)
 
 
-@operation(np.ones_like, rule="none")
+@operation(np.ones_like, guarantee="device", moves="none")
 def ones_like(
     a: ShardedArray, dtype: Any = None, order: str = "K", subok: bool = True, shape: Any = None
 ) -> ShardedArray:
-    return _like(ones, a, dtype, shape)
+    return _like(ones, a, dtype, order, shape)
 
 
-@operation(np.full_like, rule="none")
+@operation(np.full_like, guarantee="device", moves="none")
 def full_like(
     a: ShardedArray, fill_value: Any, dtype: Any = None, order: str = "K", subok: bool = True, shape: Any = None
 ) -> ShardedArray:
-    return _like(full, a, dtype, shape, fill_value=fill_value)
+    return _like(full, a, dtype, order, shape, fill_value=fill_value)
 
 
 def _own_indices(layout: Layout, mesh: Mesh) -> np.ndarray:
@@ -171,7 +169,7 @@ def _length_and_second(start: Any, stop: Any, step: Any) -> tuple[int, Any]:
         raise ValueError(f"arange cannot count from {start!r} to {stop!r} by {step!r}: {error}") from None
 
 
-@operation(rule="none")
+@operation(guarantee="device", moves="none")
 def arange(
     start: Any,
     stop: Any = None,
@@ -200,10 +198,11 @@ def arange(
     indices = _own_indices(layout, mesh)
     block = (working[:1] + indices.astype(working.dtype) * np.diff(working)).astype(dtype)
     block[indices < 2] = first_two[indices[indices < 2]]
-    return created(mesh, layout, to_module(block, mesh._xp))
+    lineage = hash((text_token("arange", dtype), array_token(first_two, 2)))
+    return created(mesh, layout, backend_for(mesh.device).adopt(block), lineage)
 
 
-@operation(rule="none")
+@operation(guarantee="device", moves="none")
 def linspace(
     start: Any,
     stop: Any,
@@ -227,10 +226,16 @@ def linspace(
     span, block = np.subtract(stop, start, dtype=working), indices.astype(working)
     step = span / intervals if intervals > 0 else np.nan
     # NumPy's order of operations, in which a step that underflows is not used.
-    block = block * span if intervals <= 0 else block / intervals * span if step == 0 else block * step
+    if intervals <= 0:
+        block = block * span
+    elif step == 0:
+        block = block / intervals * span
+    else:
+        block = block * step
     block += start
     if endpoint and num > 1:
         block[indices == num - 1] = stop
     block = np.floor(block) if dtype.kind in "iu" else block
-    array = created(mesh, layout, to_module(block.astype(dtype), mesh._xp))
+    lineage = hash((text_token("linspace", dtype), array_token(np.array([start, stop, step], working), 3)))
+    array = created(mesh, layout, backend_for(mesh.device).adopt(block.astype(dtype)), lineage)
     return (array, step) if retstep else array

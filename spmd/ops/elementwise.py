@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from itertools import repeat
 from math import prod
@@ -11,65 +12,125 @@ import numpy as np
 
 from ..core.advice import unsupported
 from ..core.array import ShardedArray
-from ..engine.operands import all_sharded, apply, as_operand, mesh_of
-from ..engine.specs import operation
+from ..core.forms import Form
+from ..core.operands import all_sharded, as_operand, form_of
+from ..core.types import ArrayLike, Casting, DTypeLike
+from ..engine.maps import Local, Map
+from ..engine.plans import Input, Site, apply
+from ..engine.specs import array_method, operation
+from ..kernels.backend.devices import Array
 from ..kernels.backend.formats import checked_dtype
 from ..kernels.loops.casts import cast
-from ..kernels.math.formulas import clipped
-from ..kernels.math.ufuncs import run_kernel
-from ..rules import catalog
-from .ufuncs import copyto, in_dtype, written_to
+from ..kernels.math.library import clipping, converting
+from .ufuncs import ufunc_
+from .writing import copyto, written_to
 
 _UNSET: Any = object()
 _BOOL = np.dtype(bool)
 
 
-@operation(np.astype, rule=catalog.elementwise(1))
+def _casting(site: Site, dtype: np.dtype, order: str) -> Local:
+    return Local(partial(cast, dtype=dtype), [dtype], order=order, is_copy=True)
+
+
+_CAST = Map("astype", _casting, guarantee="device")
+
+
+@operation(np.astype, runs=_CAST, method="astype")
 def astype(
-    x: ShardedArray, dtype: Any, order: str = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
+    x: ShardedArray,
+    dtype: DTypeLike,
+    order: str = "K",
+    casting: Casting = "unsafe",
+    subok: bool = True,
+    copy: bool = True,
 ) -> ShardedArray:
     dtype = checked_dtype(dtype)
-    if not np.can_cast(x.dtype, dtype, casting):
+    if casting != "unsafe" and not np.can_cast(x.dtype, dtype, casting):
         raise TypeError(f"cannot cast from {x.dtype} to {dtype} according to the rule {casting!r}")
-    if dtype == x.dtype and not copy:
+    if dtype == x.dtype and not copy and _has_order(form_of(x), order):
         return x
-    return apply(catalog.elementwise(1), lambda block: cast(block, dtype), x)
+    return apply(_CAST, (dtype, order), x)
 
 
-@operation(np.copy, rule=catalog.elementwise(1))
+def _has_order(form: Form, order: str) -> bool:
+    if order == "K":
+        return True
+    flags = form.ghost.flags
+    return (flags.c_contiguous and order != "F") or (flags.f_contiguous and order != "C")
+
+
+@operation(np.copy, runs=_CAST)
 def copy(a: ShardedArray, order: str = "K", subok: bool = False) -> ShardedArray:
-    copied = astype(a, a.dtype)
-    copied._is_result = a._is_result
-    return copied
+    return apply(_CAST, (a.dtype, order), a)
 
 
-@operation(np.where, rule=catalog.elementwise(3))
-def where(condition: Any, x: Any = _UNSET, y: Any = _UNSET) -> Any:
+@array_method("copy")
+def _copy(self: ShardedArray, order: str = "C") -> ShardedArray:
+    """A new array with the same values and layout."""
+    return copy(self, order)
+
+
+@array_method("__copy__")
+def _shallow_copy(self: ShardedArray) -> ShardedArray:
+    return copy(self)
+
+
+@array_method("__deepcopy__")
+def _deep_copy(self: ShardedArray, memo: dict[int, object]) -> ShardedArray:
+    return copy(self)
+
+
+@array_method("conjugate")
+def _conjugate(self: ShardedArray) -> ShardedArray:
+    """The complex conjugates."""
+    # The ufunc has no loop for bool, and would give int8.
+    return copy(self) if self.dtype.kind == "b" else ufunc_(np.conjugate, self)
+
+
+@array_method("conj")
+def _conj(self: ShardedArray) -> ShardedArray:
+    """The complex conjugates."""
+    return _conjugate(self)
+
+
+def _choosing(site: Site) -> Local:
+    backend, where = site.backend, site.backend.xp.where
+    dtype = np.result_type(*(each.kind() if isinstance(each.kind, type) else each.kind for each in site.inputs[1:]))
+
+    def as_choice(each: Input) -> Callable[[Array], Array]:
+        if each.type is int and dtype.kind in "iu":
+            # Whether an integer that does not fit wraps or raises depends on NumPy's version.
+            return lambda number: np.where(True, number, dtype.type())[()]
+        return converting(each.form.dtype, each.is_scalar, dtype, backend)
+
+    as_first, as_second = map(as_choice, site.inputs[1:])
+    as_truth = converting(site.dtypes[0], False, _BOOL, backend)
+    if site.inputs[0].is_scalar:
+        as_truth = partial(backend.xp.asarray, dtype=_BOOL)
+
+    def choose(mask: Array, first: Array, second: Array) -> Array:
+        return where(as_truth(mask), as_first(first), as_second(second))
+
+    return Local(choose, [dtype], gives_scalars=False)
+
+
+_WHERE = Map("where", _choosing, guarantee="device")
+
+
+@operation(np.where, runs=_WHERE)
+def where(condition: ArrayLike, x: ArrayLike = _UNSET, y: ArrayLike = _UNSET) -> ShardedArray:
     if x is _UNSET:
         return condition.nonzero()
     if y is _UNSET:
         raise ValueError("either both or neither of x and y should be given")
-    operands = [as_operand(value) for value in (condition, x, y)]
-    dtype = np.result_type(*(getattr(operand, "dtype", operand) for operand in operands[1:]))
-    xp = mesh_of(operands)._xp
-    if dtype.kind in "iu":
-        # Whether an integer that does not fit wraps or raises depends on NumPy's version.
-        operands[1:] = [np.where(True, each, dtype.type())[()] if type(each) is int else each for each in operands[1:]]
-
-    def choose(mask: Any, *choices: Any) -> Any:
-        return xp.where(xp.asarray(in_dtype(mask, _BOOL, xp)), *(in_dtype(each, dtype, xp) for each in choices))
-
-    return apply(catalog.elementwise(3), choose, *operands)
+    return apply(_WHERE, (), condition, x, y)
 
 
-def _clips_alike(dtype: np.dtype, low: Any, high: Any, x: Any) -> bool:
-    """Whether the array library's own `clip` meets no pair of zeros, and flushes no subnormal."""
-    if not {type(low), type(high)} <= {int, float}:
-        return False
-    return dtype.kind in "iu" or (dtype.kind == "f" and x.device == "cpu" and dtype.type(low) != 0 != dtype.type(high))
+_CLIP = Map("clip", lambda site, dtype: Local(clipping(dtype, site.backend), [dtype]), guarantee="device")
 
 
-@operation(np.clip)
+@operation(np.clip, runs=_CLIP, method="clip")
 def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None) -> Any:
     """`minimum(maximum(a, low), high)`."""
     low, high = a_min if min is None else min, a_max if max is None else max
@@ -83,25 +144,22 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: 
     if low is not None and high is not None:
         operands = [result, as_operand(low), as_operand(high)]
         dtype = np.result_type(*(getattr(each, "dtype", each) for each in operands))
-        if out is None and _clips_alike(dtype, low, high, result):
-            return apply(catalog.elementwise(1), lambda block: block.clip(low, high), result)
-        if out is None and dtype.char in "fd":
-            return apply(
-                catalog.elementwise(3), partial(run_kernel, clipped, [dtype] * 4, mesh_of(operands)._xp), *operands
-            )
+        has_numbers = {type(low), type(high)} <= {int, float}
+        if out is None and (dtype.char in "fd" or (dtype.kind in "iu" and has_numbers)):
+            return apply(_CLIP, (dtype,), *operands)
         result, low = np.maximum(result, low, dtype=dtype), None
     if low is None and high is None:
         return np.positive(result, out=out)
     return np.minimum(result, high, out=out) if low is None else np.maximum(result, low, out=out)
 
 
-@operation(np.round, np.around)
+@operation(np.round, np.around, guarantee="device", method="round")
 def round_(a: ShardedArray, decimals: int = 0, out: Any = None) -> ShardedArray:
     """NumPy's formula: `rint(a * 10**decimals) / 10**decimals`."""
     if a.dtype.kind == "c":
         raise unsupported("numpy.round of complex values", "round `x.real` and `x.imag`")
     if a.dtype.kind in "iu" and decimals >= 0:
-        return written_to(out, a.copy())
+        return written_to(out, copy(a))
     dtype = np.empty(0, a.dtype).round(decimals).dtype
     # By steps, as in NumPy: past 1e22 that is not `10.0 ** n`. It is Inf from 1e309 on.
     scale = prod(repeat(10.0, min(abs(decimals), 309)))
@@ -115,12 +173,14 @@ def round_(a: ShardedArray, decimals: int = 0, out: Any = None) -> ShardedArray:
     return written_to(out, rounded.astype(dtype, copy=False), "same_kind")
 
 
-@operation(np.nan_to_num)
+@operation(np.nan_to_num, guarantee="device")
 def nan_to_num(
     x: ShardedArray, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 ) -> ShardedArray:
-    x = x.copy() if copy else x
-    for part in [x.real, x.imag] if x.dtype.kind == "c" else [x] * (x.dtype.kind == "f"):
+    x = np.copy(x) if copy else x
+    if x.dtype.kind not in "fc":
+        return x
+    for part in [x.real, x.imag] if x.dtype.kind == "c" else [x]:
         limits = np.finfo(part.dtype)
         found = np.isnan(part), part == np.inf, part == -np.inf
         for mask, value, default in zip(found, (nan, posinf, neginf), (0.0, limits.max, limits.min)):
@@ -128,7 +188,7 @@ def nan_to_num(
     return x
 
 
-@operation(np.isclose)
+@operation(np.isclose, guarantee="device")
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> ShardedArray:
     a, b = as_operand(a), as_operand(b)
     b = b.astype(np.result_type(b.dtype, 1.0), copy=False) if hasattr(b, "dtype") else b * 1.0
@@ -137,12 +197,12 @@ def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool 
     return close | (np.isnan(a) & np.isnan(b)) if equal_nan else close
 
 
-@operation(np.allclose, waits=True)
+@operation(np.allclose, guarantee="device", waits=True)
 def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> bool:
     return bool(isclose(a, b, rtol, atol, equal_nan).all())
 
 
-@operation(np.array_equal, waits=True)
+@operation(np.array_equal, guarantee="device", waits=True)
 def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
     a1, a2 = all_sharded(a1, a2)
     if a1.shape != a2.shape:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -11,26 +10,34 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from ..core.advice import unsupported
 from ..core.array import ShardedArray
-from ..core.pending import with_value
-from ..engine.moves import layout_of
-from ..engine.operands import as_element
-from ..engine.reduces import checked_axes, reduce
+from ..core.forms import Form
+from ..core.operands import as_element, form_of
+from ..engine.maps import Local, Map
+from ..engine.plans import Site, apply
+from ..engine.reduces import Contract, Reduce, Reduction, Together, checked_axes, over_axes
 from ..engine.specs import operation
+from ..kernels.backend.devices import Array
 from ..kernels.backend.shapes import Axes
+from ..kernels.loops.states import Combine
 from ..kernels.reduce.dispatch import reducer_for
 from ..kernels.reduce.extremes import Extreme, arg_extreme
 from ..kernels.reduce.reducer import Reducer
-from ..rules import Layout, catalog, infer
+from ..rules import Layout
 from .axes import from_parts
-from .reductions import over_rows, with_mask
-from .ufuncs import written_to
+from .reductions import with_mask
+from .writing import written_to
 
 
-@lru_cache(maxsize=1024)
-def _reducer(op: str, dtype: np.dtype, axes: Axes, skips_nan: bool) -> Reducer:
-    if skips_nan and dtype.kind == "f":
-        return Extreme(dtype, axes, op == "max", skips_nan)
-    return reducer_for(op, dtype, dtype, axes)
+def _finding(op: str) -> Reduce:
+    def reducer(dtype: np.dtype, axes: Axes, skips_nan: bool) -> Reducer:
+        if skips_nan and dtype.kind == "f":
+            return Extreme(dtype, axes, op == "max", skips_nan)
+        return reducer_for(op, dtype, dtype, axes)
+
+    return Reduce(op, reducer, op=op, guarantee="device")
+
+
+_EXTREMES = {"max": _finding("max"), "min": _finding("min")}
 
 
 def _complex_extreme(op: str, a: ShardedArray, axes: Axes, keepdims: bool) -> ShardedArray:
@@ -67,98 +74,120 @@ def _extreme(
         initial = as_element(initial, a.dtype)
     if mask is not True:
         a = np.where(mask, a, initial)
-    result: Any = reduce(op, op, _reducer(op, a.dtype, axes, skips_nan), keepdims, a)
+    result: Any = apply(_EXTREMES[op], (axes, bool(keepdims), skips_nan), a)
     if initial is not None:
         better = getattr(np, f"f{op}" if skips_nan else f"{op}imum")
         result = np.full_like(result, initial) if is_empty else better(result, initial)
     return result if out is None else written_to(out, result)
 
 
-@operation(np.max, np.amax, (np.maximum, "reduce"), rule=over_rows("max"))
+@operation(np.max, np.amax, (np.maximum, "reduce"), runs=_EXTREMES["max"], method="max")
 def max_(
     a: Any, axis: Any = None, out: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
 ) -> Any:
     return _extreme("max", a, axis, out, keepdims, initial, where)
 
 
-@operation(np.min, np.amin, (np.minimum, "reduce"), rule=over_rows("min"))
+@operation(np.min, np.amin, (np.minimum, "reduce"), runs=_EXTREMES["min"], method="min")
 def min_(
     a: Any, axis: Any = None, out: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
 ) -> Any:
     return _extreme("min", a, axis, out, keepdims, initial, where)
 
 
-@operation(np.nanmax, (np.fmax, "reduce"), rule=over_rows("max"))
+@operation(np.nanmax, (np.fmax, "reduce"), runs=_EXTREMES["max"])
 def nanmax(
     a: Any, axis: Any = None, out: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
 ) -> Any:
     return _extreme("max", a, axis, out, keepdims, initial, where, skips_nan=True)
 
 
-@operation(np.nanmin, (np.fmin, "reduce"), rule=over_rows("min"))
+@operation(np.nanmin, (np.fmin, "reduce"), runs=_EXTREMES["min"])
 def nanmin(
     a: Any, axis: Any = None, out: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
 ) -> Any:
     return _extreme("min", a, axis, out, keepdims, initial, where, skips_nan=True)
 
 
-@operation(np.ptp)
+@operation(np.ptp, guarantee="device")
 def ptp(a: ShardedArray, axis: Any = None, out: Any = None, keepdims: bool = False) -> ShardedArray:
     return written_to(out, max_(a, axis, None, keepdims) - min_(a, axis, None, keepdims))
 
 
-@lru_cache(maxsize=1024)
-def _candidates(layout: Layout, axes: Axes) -> Layout:
-    """One for each piece of `axes` that has elements."""
-    return layout.with_cuts({axis: np.cumsum([0, *(np.diff(layout.cuts[axis]) > 0)]).tolist() for axis in axes})
-
-
-def _own_best(op: str, a: ShardedArray, axes: Axes, with_values: bool) -> tuple[Any, Any]:
+def _own_best(form: Form, block: Array, axes: Axes, largest: bool, with_values: bool) -> tuple[Array, Array | None]:
     """The global index along `axes`, which are one or all, of the block's first extreme; and its value."""
-    block, xp, box = a._block, a._mesh._xp, a.local_slices
+    xp, box, shape = form.backend.xp, form.box, form.shape
     if len(axes) == 1:
-        found = arg_extreme(block, axes[0], op == "max")
+        found = arg_extreme(block, axes[0], largest)
         values = xp.take_along_axis(block, xp.expand_dims(found, axes[0]), axes[0]) if with_values else None
         return found + box[axes[0]].start if box[axes[0]].start else found, values
     flat = block.reshape(-1)
-    rest = found = arg_extreme(flat, 0, op == "max")
-    if block.shape[1:] == a.shape[1:]:
-        position = found + box[0].start * prod(a.shape[1:]) if a.ndim and box[0].start else found
+    rest = found = arg_extreme(flat, 0, largest)
+    if block.shape[1:] == shape[1:]:
+        position = found + box[0].start * prod(shape[1:]) if shape and box[0].start else found
     else:
         position = 0
         for axis in reversed(axes):
             rest, index = divmod(rest, block.shape[axis])
-            position = position + (index + box[axis].start) * prod(a.shape[axis + 1 :])
+            position = position + (index + box[axis].start) * prod(shape[axis + 1 :])
     return position, flat[found[None]] if with_values else None
 
 
-def _arg_extreme(op: str, a: ShardedArray, axis: Any, out: Any, keepdims: bool) -> ShardedArray:
+def _is_contested(layout: Layout, axes: Axes) -> bool:
+    return any(len(layout.cuts[axis]) > 2 for axis in axes)
+
+
+def _nominating(site: Site, axes: Axes, largest: bool) -> Local:
+    """Each piece of `axes` that has elements gives an index, and a value for comparing with the other pieces."""
+    form, xp = site.inputs[0].form, site.backend.xp
+    cuts = {axis: np.cumsum([0, *(np.diff(form.layout.cuts[axis]) > 0)]).tolist() for axis in axes}
+    layout = form.layout.with_cuts(cuts)
+    shape = layout.block_shape(site.rank)
+
+    def nominate(block: Array) -> tuple[Array, ...]:
+        if not block.size:
+            return xp.empty(shape, np.intp), xp.empty(shape, form.dtype)
+        return tuple(xp.asarray(each).reshape(shape) for each in _own_best(form, block, axes, largest, True))
+
+    return Local(nominate, [_INTP, form.dtype], order="C", layout=layout)
+
+
+def _locating(site: Site, axes: Axes, keepdims: bool, largest: bool) -> Reduction:
+    """Where each rank has the whole of `axes`."""
+    form = site.inputs[0].form
+
+    def locate(combine: Combine, block: Array) -> Array:
+        if not block.size:
+            return site.backend.xp.empty(site.output.block_shape(site.rank), np.intp)
+        return site.backend.xp.asarray(_own_best(form, block, axes, largest, False)[0])
+
+    return Reduction(Together(locate, _INTP))
+
+
+_INTP = np.dtype(np.intp)
+_NOMINATE = Map("candidates", _nominating, guarantee="device")
+_LOCATE = Contract("argmax", _locating, rule=over_axes("min"), shown_rule="composite", guarantee="device")
+
+
+def _arg_extreme(op: str, a: ShardedArray, axis: int | None, out: ShardedArray | None, keepdims: bool) -> ShardedArray:
     axes = checked_axes(None if axis is None or not a.ndim else normalize_axis_index(axis, a.ndim), a.ndim)
     if not all(a.shape[axis] for axis in axes):
         raise ValueError(f"attempt to get arg{op} of an empty sequence")
     if a.dtype.kind == "c":
         a, op = (a == _complex_extreme(op, a, axes, True)) | np.isnan(a), "max"
-    mesh, layout = a._mesh, _candidates(layout_of(a), axes)
-    shape, xp = layout.block_shape(mesh.rank), mesh._xp
-    contested = any(len(layout.cuts[axis]) > 2 for axis in axes)
-    if a._block.size:
-        indices, values = _own_best(op, a, axes, contested)
-    else:
-        indices, values = xp.empty(shape, np.intp), xp.empty(shape, a.dtype)
-    if not contested:
-        output = infer(catalog.reduction("min", (a.ndim,), axes, keepdims), layout).output
-        return written_to(out, with_value(mesh, output, xp.asarray(indices).reshape(output.block_shape(mesh.rank))))
-    indices, values = (ShardedArray(mesh, layout, xp.asarray(each).reshape(shape)) for each in (indices, values))
+    if not _is_contested(form_of(a).layout, axes):
+        return written_to(out, apply(_LOCATE, (axes, bool(keepdims), op == "max"), a))
+    indices, values = apply(_NOMINATE, (axes, op == "max"), a)
     is_best = (values == _extreme(op, values, axes, None, True)) | (values != values)
     return _extreme("min", np.where(is_best, indices, a.size), axes, out, keepdims)
 
 
-@operation(np.argmax)
+@operation(np.argmax, guarantee="device", method="argmax")
 def argmax(a: ShardedArray, axis: Any = None, out: Any = None, *, keepdims: bool = False) -> ShardedArray:
     return _arg_extreme("max", a, axis, out, keepdims)
 
 
-@operation(np.argmin)
+@operation(np.argmin, guarantee="device", method="argmin")
 def argmin(a: ShardedArray, axis: Any = None, out: Any = None, *, keepdims: bool = False) -> ShardedArray:
     return _arg_extreme("min", a, axis, out, keepdims)
 
@@ -172,11 +201,11 @@ def _without_nan(a: ShardedArray, axis: Any, worst: float) -> Any:
     return np.where(is_nan, worst, a)
 
 
-@operation(np.nanargmax, waits=True)
+@operation(np.nanargmax, guarantee="device", waits=True)
 def nanargmax(a: ShardedArray, axis: Any = None, out: Any = None, *, keepdims: bool = False) -> ShardedArray:
     return _arg_extreme("max", _without_nan(a, axis, -np.inf), axis, out, keepdims)
 
 
-@operation(np.nanargmin, waits=True)
+@operation(np.nanargmin, guarantee="device", waits=True)
 def nanargmin(a: ShardedArray, axis: Any = None, out: Any = None, *, keepdims: bool = False) -> ShardedArray:
     return _arg_extreme("min", _without_nan(a, axis, np.inf), axis, out, keepdims)

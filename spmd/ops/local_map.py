@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 import re
-import sys
-import weakref
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
-from ..collectives.entry import Guarantee
 from ..core.array import ShardedArray
-from ..core.guarantees import check_guarantee
-from ..core.mesh import Mesh
-from ..core.pending import pieces_of
-from ..core.read_only import read_only
-from ..engine.operands import as_operand, block_in, inferred, mesh_of
+from ..core.guarantees import Guarantee
+from ..core.operands import Opaque, as_operand, from_block, lineage_of, mesh_of
+from ..core.read_only import is_only_in, protected
+from ..engine.maps import Local, Map
+from ..engine.plans import Site, apply
 from ..engine.specs import operation
-from ..kernels.backend.devices import Array, as_plain_array, device_of, module_of, on_gpu
-from ..kernels.backend.formats import checked_dtype
-from ..rules import Layout, Rule, catalog, parse
+from ..kernels.backend.devices import Array, as_plain_array
+from ..rules import Rule, catalog, parse
 from ..rules.rule import UNIT
 from . import shifting
 
@@ -38,46 +33,23 @@ def _with_new_axes(rule: str | Rule) -> tuple[Rule, tuple[int, ...]]:
     return parse(head + "".join(UNIT if letter in new else letter for letter in output) + tail), tuple(axes)
 
 
-@lru_cache(maxsize=1024)
-def _described(name: str, *results: tuple[Layout, Any]) -> tuple[str, int]:
-    listed = " and ".join(f"{checked_dtype(dtype)} in {layout}" for layout, dtype in results)
-    return f"a local_map of {name} that gave {listed}", zlib.crc32(listed.encode())
+def _calling(site: Site, rule: str | Rule, name: str, guarantee: Guarantee) -> Local:
+    def call(function: Opaque[Callable[..., object]], *blocks: Array) -> object:
+        return function.value(site, blocks)
+
+    return Local(call, guarantee=(f"local_map of {name}", guarantee), new_axes=_with_new_axes(rule)[1])
 
 
-def _fitted(block: Any, output: Layout, new_axes: tuple[int, ...], mesh: Mesh, name: str) -> Layout:
-    rank = mesh.rank
-    if device_of(block) != mesh.device:
-        raise TypeError(f"{name} must return arrays on the mesh's device, {mesh.device}")
-    if new_axes and block.ndim == len(output.shape):
-        output = output.with_cuts({axis % block.ndim: (0, block.shape[axis]) for axis in new_axes})
-    if block.shape != output.block_shape(rank):
-        raise ValueError(
-            f"{name} gave a block of shape {block.shape}, but the rule calls for {output.block_shape(rank)}"
-        )
-    return output
+_USERS_FUNCTION = Map(
+    "local_map",
+    _calling,
+    rule=lambda rule, *others: _with_new_axes(rule)[0],
+    shown_rule="the user's",
+    guarantee="layout",
+)
 
 
-def _protected(block: Array) -> Array:
-    """For the user's function, whose writes must not reach the operand. CuPy has no read-only arrays."""
-    return block.copy(order="K") if on_gpu(block) else read_only(block)
-
-
-def _is_only_in(blocks: list[Array], index: int) -> bool:
-    """Whether a block's memory is writable, and can be reached through this one entry alone."""
-    # Each count is the one holder's reference and that of the call's argument. A view refers to its base.
-    if sys.getrefcount(blocks[index]) > 2 or weakref.getweakrefcount(blocks[index]):
-        return False
-    block = blocks[index]
-    if block.base is not None:
-        return False
-    if not on_gpu(block):
-        return block.flags.owndata and block.flags.writeable
-    # A CuPy array without a base may still wrap another array's pointer, or another library's memory.
-    is_pooled = isinstance(block.data.mem, module_of(block).cuda.memory.PooledMemory)
-    return is_pooled and sys.getrefcount(block.data) == 2 and sys.getrefcount(block.data.mem) == 2
-
-
-@operation(guarantee="layout", rule="the user's")
+@operation(runs=_USERS_FUNCTION)
 def local_map(
     fn: Callable[..., Any],
     *arrays: Any,
@@ -94,31 +66,24 @@ def local_map(
     has is an axis that `fn` makes. Under a reduction such as `"ij->j max(i)"`, the blocks are the pieces of a
     `Partial`. `guarantee` is what `fn` promises. With `halo` widths, each sharded operand comes with its borders.
     """
-    name = getattr(fn, "__name__", type(fn).__name__)
-    check_guarantee(f"local_map of {name}", guarantee)
-    operands = [as_operand(value) for value in arrays]
-    mesh = mesh_of(operands)
-    parsed, new_axes = _with_new_axes(rule or catalog.elementwise(len(operands)))
-    inputs, output = inferred(parsed, mesh, operands)
-    blocks = [block_in(mesh, operand, layout) for operand, layout in zip(operands, inputs)]
-    given = [
-        shifting.halo(ShardedArray(mesh, layout, block), halo, mode)
-        if halo is not None and type(operand) is ShardedArray
-        else _protected(block)
-        for operand, layout, block in zip(operands, inputs, blocks)
-    ]
-    returned = fn(*given)
-    is_tuple = type(returned) is tuple
-    results = [as_plain_array(each) for each in (returned if is_tuple else [returned])]
-    # From here on, any other reference to a result is someone else's.
-    del given, returned
-    for index in range(len(results)):
-        if not _is_only_in(results, index):
-            results[index] = results[index].copy()
-    kinds = [(_fitted(block, output, new_axes, mesh, name), block.dtype) for block in results]
-    mesh._group.vouch_for(*_described(name, *kinds))
-    joined = [
-        pieces_of(mesh, layout, block) if layout.partial_axes else ShardedArray(mesh, layout, block)
-        for block, (layout, _) in zip(results, kinds)
-    ]
-    return tuple(joined) if is_tuple else joined[0]
+    mesh, operands = mesh_of(arrays), [as_operand(each) for each in arrays]
+
+    def as_given(site: Site, index: int, block: Array) -> Array:
+        if halo is None or type(operands[index]) is not ShardedArray:
+            return protected(block)
+        placed = from_block(mesh, site.layouts[index + 1], block, lineage_of(operands[index]))
+        return shifting.halo(placed, halo, mode)
+
+    def call(site: Site, blocks: Sequence[Array]) -> Array | tuple[Array, ...]:
+        returned = fn(*[as_given(site, index, block) for index, block in enumerate(blocks)])
+        is_tuple = type(returned) is tuple
+        results = [as_plain_array(each) for each in (returned if is_tuple else [returned])]
+        # From here on, any other reference to a result is someone else's.
+        del returned
+        for index in range(len(results)):
+            if not is_only_in(results, index):
+                results[index] = results[index].copy()
+        return tuple(results) if is_tuple else results[0]
+
+    options = rule or catalog.elementwise(len(operands)), getattr(fn, "__name__", type(fn).__name__), guarantee
+    return apply(_USERS_FUNCTION, options, Opaque(call), *operands)

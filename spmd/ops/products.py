@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -10,26 +12,46 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from ..core.advice import unsupported
 from ..core.array import ShardedArray
-from ..core.pending import sharing_ranks, with_value
-from ..engine.moves import layout_of
-from ..engine.operands import all_sharded, block_in, inferred
-from ..engine.reduces import checked_axes, combine_among, exact_sum
+from ..core.forms import Form
+from ..core.operands import all_sharded, in_order
+from ..core.types import ArrayLike, DTypeLike
+from ..engine.plans import Site, apply
+from ..engine.reduces import Contract, Reduction, Together, broadcast_blocks, checked_axes
 from ..engine.specs import operation
-from ..kernels.backend.devices import Array, as_complex, as_real, module_of
+from ..kernels.backend.devices import Array, as_complex, as_real
 from ..kernels.backend.formats import checked_dtype
 from ..kernels.backend.shapes import Axes
+from ..kernels.linalg.dots import MatrixDots
 from ..kernels.linalg.matmul import exact_matmul
 from ..kernels.loops.casts import contiguous
+from ..kernels.loops.states import Combine
 from ..kernels.math.ufuncs import block_function
 from ..kernels.reduce import terms
-from ..rules import Layout, catalog
+from ..kernels.reduce.reducer import Reducer
+from ..kernels.reduce.sums import ExactSum
+from ..rules import Rule, catalog, parse
 from .axes import expand_dims, from_parts, moveaxis, parts_of, squeeze
 from .reductions import mean_dtype, sum_
-from .ufuncs import written_to
+from .shaping import flattened, reshaped
+from .summing import exact_sum, sum_of
+from .writing import written_to
 
 # Up to here, exact dot products cost less than setting up an estimate on BLAS.
 _FEW_PRODUCTS = 1 << 17
 _SHORT_SIDE = 2
+
+_PRODUCTS, _SQUARES = sum_of("dot", terms.products), sum_of("norm", terms.squares)
+_MAGNITUDES = sum_of("the 1-norm", lambda dtype: terms.of_floats(terms.magnitude, dtype))
+#: By whether the first operand is conjugated: the real and the imaginary part.
+_COMPLEX_PRODUCTS = {
+    conjugate: [
+        sum_of(
+            f"the {part} part of {name}", partial(terms.complex_products, imaginary=part != "real", conjugate=conjugate)
+        )
+        for part in ("real", "imaginary")
+    ]
+    for name, conjugate in (("dot", False), ("vdot", True))
+}
 
 
 def contract(
@@ -39,9 +61,9 @@ def contract(
     if dtype.kind in "biu":
         return sum_(np.multiply(a, b, dtype=dtype), axes, dtype, keepdims=keepdims)
     if dtype.kind == "f":
-        return exact_sum("dot", terms.products(dtype), dtype, axes, keepdims, a, b)
-    parts = (terms.complex_products(dtype, imaginary, conjugate) for imaginary in (False, True))
-    return from_parts(*(exact_sum("dot", term, np.finfo(dtype).dtype, axes, keepdims, a, b) for term in parts))
+        return exact_sum(_PRODUCTS, dtype, dtype, axes, keepdims, a, b)
+    real = np.finfo(dtype).dtype
+    return from_parts(*(exact_sum(part, dtype, real, axes, keepdims, a, b) for part in _COMPLEX_PRODUCTS[conjugate]))
 
 
 def _into(out: ShardedArray | None, product: ShardedArray) -> ShardedArray:
@@ -57,7 +79,7 @@ def _operands(a: Any, b: Any, dtype: Any) -> tuple[ShardedArray, ShardedArray, n
     return a.astype(dtype, casting="same_kind", copy=False), b.astype(dtype, casting="same_kind", copy=False), dtype
 
 
-def _check_depths(name: str, a: ShardedArray, b: ShardedArray, b_axis: int) -> None:
+def _check_depths(name: str, a: ShardedArray | Form, b: ShardedArray | Form, b_axis: int) -> None:
     if not a.ndim or not b.ndim:
         raise ValueError(f"{name} needs operands with at least one axis, not shapes {a.shape} and {b.shape}")
     if a.shape[-1] != b.shape[b_axis]:
@@ -68,7 +90,7 @@ def _dot_of_last_axes(a: ShardedArray, b: ShardedArray, dtype: np.dtype, conjuga
     return contract(a, b, (max(a.ndim, b.ndim) - 1,), False, dtype, conjugate)
 
 
-@operation(np.vecdot, np.linalg.vecdot, rule="ab,ab->a sum(b)")
+@operation(np.vecdot, np.linalg.vecdot, runs=_PRODUCTS)
 def vecdot(
     x1: Any, x2: Any, *, axis: int = -1, out: Any = None, dtype: Any = None, keepdims: bool = False
 ) -> ShardedArray:
@@ -79,69 +101,109 @@ def vecdot(
     return _into(out, expand_dims(result, axis) if keepdims else result)
 
 
-@operation(np.vdot, rule="ab,ab-> sum(ab)")
+@operation(np.vdot, runs=_PRODUCTS)
 def vdot(a: Any, b: Any) -> ShardedArray:
     a, b, dtype = _operands(a, b, None)
-    if a.shape != b.shape:
-        b = b.reshape(a.shape)
+    if a.size != b.size:
+        raise ValueError(f"vdot needs operands of one size, not of shapes {a.shape} and {b.shape}")
+    b = reshaped(b, a.shape)
     return contract(a, b, tuple(range(a.ndim)), False, dtype, conjugate=True)
 
 
-def matmul_blocks(a: ShardedArray, b: ShardedArray, dtype: np.dtype) -> tuple[Array, Array, Layout, int]:
-    """Real blocks with equal batch axes, `a` and `b.mT`; the result's layout; and the most depth on any rank.
+def real_rows(site: Site, left: Array, right: Array, dtype: np.dtype) -> tuple[Array, Array]:
+    """The blocks of matrices `a` and `b` as real ones with equal batch axes, `a` and `b.mT`.
 
     For a complex product, the real one has each entry's two parts side by side.
     """
-    _check_depths("matmul", a, b, -2)
-    mesh, xp = a._mesh, a._mesh._xp
-    inputs, output = inferred(catalog.MATMUL, mesh, [a, b])
-    left, right = block_in(mesh, a, inputs[0]), block_in(mesh, b, inputs[1]).swapaxes(-1, -2)
-    depth = inputs[0].largest_block[-1]
+    xp, right = site.backend.xp, right.swapaxes(-1, -2)
     if dtype.kind == "c":
-        left, right, depth = contiguous(left, dtype), as_real(contiguous(right, dtype)), 2 * depth
-        rows = xp.stack(
-            [
-                block_function(np.conjugate, (dtype, dtype), mesh.device, True)(as_complex(right)),
-                as_complex(xp.ascontiguousarray(right[..., ::-1])),
-            ],
-            -2,
-        )
+        left, right = contiguous(left, dtype), as_real(contiguous(right, dtype))
+        conjugated = block_function(np.conjugate, (dtype, dtype), site.backend.name, True)(as_complex(right))
+        rows = xp.stack([conjugated, as_complex(xp.ascontiguousarray(right[..., ::-1]))], -2)
         left = as_real(left).reshape(*left.shape[:-1], 2 * left.shape[-1])
         right = as_real(rows).reshape(*right.shape[:-3], 2 * right.shape[-3], left.shape[-1])
     elif dtype.kind == "f":
         left, right = (each if each.dtype == dtype else contiguous(each, dtype) for each in (left, right))
-    batch = output.block_shape(mesh.rank)[:-2]
-    left, right = (xp.broadcast_to(each, batch + each.shape[-2:]) for each in (left, right))
-    return left, right, output, depth
+    batch = site.output.block_shape(site.rank)[:-2]
+    return broadcast_blocks(site, [left], batch + left.shape[-2:])[0], broadcast_blocks(
+        site, [right], batch + right.shape[-2:]
+    )[0]
 
 
-def _matrix_product(a: ShardedArray, b: ShardedArray, dtype: np.dtype) -> ShardedArray:
-    mesh = a._mesh
-    left, right, output, depth = matmul_blocks(a, b, dtype)
-    call = f"matmul to {dtype} of {layout_of(a)} and {layout_of(b)}"
-    combine, shape = combine_among(mesh, call, sharing_ranks(output, mesh.rank)), output.block_shape(mesh.rank)
+def _on_blas(site: Site, dtype: np.dtype, combine: Combine, left: Array, right: Array) -> Array:
+    left, right = real_rows(site, left, right, dtype)
     if dtype.kind in "biu":
-        own = module_of(left).matmul(left.astype(dtype, copy=False), right.astype(dtype, copy=False).swapaxes(-1, -2))
-        return with_value(mesh, output, combine(own.reshape(-1), lambda parts: parts.sum(0, dtype)).reshape(shape))
+        own = site.backend.xp.matmul(left.astype(dtype, copy=False), right.astype(dtype, copy=False).swapaxes(-1, -2))
+        return combine(own.reshape(-1), lambda parts: parts.sum(0, dtype))
+    depth = site.layouts[0].largest_block[-1] * (2 if dtype.kind == "c" else 1)
     block = exact_matmul(left, right, np.finfo(dtype).dtype, depth, combine)
-    return with_value(mesh, output, as_complex(block.reshape(*shape, 2)) if dtype.kind == "c" else block)
+    return as_complex(block.reshape(*site.output.block_shape(site.rank), 2)) if dtype.kind == "c" else block
 
 
-@operation(np.matmul, np.linalg.matmul, rule=catalog.MATMUL, waits=True)
-def matmul(x1: Any, x2: Any, *, out: Any = None, dtype: Any = None) -> ShardedArray:
-    a, b, dtype = _operands(x1, x2, dtype)
+def _suits_dots(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
+    work = prod(np.broadcast_shapes(a[:-2], b[:-2])) * prod(a[-2:]) * b[-1]
+    return work <= _FEW_PRODUCTS or min(*a[-2:], b[-1]) <= _SHORT_SIDE
+
+
+def _with_a_vector(site: Site, dtype: np.dtype) -> Reduction:
+    is_on_the_left = site.inputs[1].form.ndim > 1
+    shape = site.layouts[1 if is_on_the_left else 0].block_shape(site.rank)
+    dots = ExactSum(terms.products(dtype), dtype, (len(shape) - (2 if is_on_the_left else 1),))
+
+    def bind(blocks: list[Array]) -> tuple[Reducer, Sequence[Array]]:
+        if is_on_the_left:
+            return dots, broadcast_blocks(site, [blocks[1], blocks[0][:, None]], shape)
+        return dots, broadcast_blocks(site, blocks, shape)
+
+    return Reduction(dots, bind if len(shape) > 1 else None)
+
+
+def _multiplying(site: Site, dtype: np.dtype) -> Reduction:
+    a, b = (each.form for each in site.inputs)
+    if a.ndim == 1 or b.ndim == 1:
+        return _with_a_vector(site, dtype)
+    if dtype.kind != "f" or not _suits_dots(a.shape, b.shape):
+        return Reduction(Together(partial(_on_blas, site, dtype), dtype))
+    dots = MatrixDots(dtype, len(site.output.shape))
+    if a.dtype == b.dtype == dtype:
+        return Reduction(dots)
+    return Reduction(dots, lambda blocks: (dots, [contiguous(each, dtype) for each in blocks]))
+
+
+def matmul_rule(a: ShardedArray | Form, b: ShardedArray | Form) -> Rule:
     _check_depths("matmul", a, b, -min(b.ndim, 2))
     if b.ndim == 1:
-        return _into(out, _dot_of_last_axes(a, b, dtype))
-    if a.ndim == 1:
-        return _into(out, _dot_of_last_axes(a, b.mT, dtype))
-    work = prod(np.broadcast_shapes(a.shape[:-2], b.shape[:-2])) * prod(a.shape[-2:]) * b.shape[-1]
-    if dtype.kind in "fc" and (work <= _FEW_PRODUCTS or min(*a.shape[-2:], b.shape[-1]) <= _SHORT_SIDE):
-        return _into(out, _dot_of_last_axes(expand_dims(a, -2), expand_dims(b.mT, -3), dtype))
-    return _into(out, _matrix_product(a, b, dtype))
+        return parse("...k,k->... sum(k)")
+    return parse("k,...kj->...j sum(k)") if a.ndim == 1 else catalog.MATMUL
 
 
-@operation(np.dot, rule=catalog.MATMUL, waits=True)
+_MATMUL = Contract(
+    "matmul",
+    _multiplying,
+    rule=lambda inputs, dtype: matmul_rule(inputs[0].form, inputs[1].form),
+    shown_rule=catalog.MATMUL,
+    guarantee="device",
+)
+
+
+@operation(np.matmul, np.linalg.matmul, runs=_MATMUL, waits=True)
+def matmul(
+    x1: ArrayLike, x2: ArrayLike, *, out: ShardedArray | None = None, dtype: DTypeLike | None = None
+) -> ShardedArray:
+    a, b, dtype = _operands(x1, x2, dtype)
+    if dtype.kind != "f":
+        matmul_rule(a, b)
+        if b.ndim == 1:
+            return _into(out, _dot_of_last_axes(a, b, dtype))
+        if a.ndim == 1:
+            return _into(out, _dot_of_last_axes(a, b.mT, dtype))
+        if dtype.kind == "c" and _suits_dots(a.shape, b.shape):
+            return _into(out, in_order(_dot_of_last_axes(expand_dims(a, -2), expand_dims(b.mT, -3), dtype), None))
+    product = apply(_MATMUL, (dtype,), a, b)
+    return product if out is None else _into(out, product)
+
+
+@operation(np.dot, runs=_MATMUL, method="dot", waits=True)
 def dot(a: Any, b: Any, out: Any = None) -> ShardedArray:
     a, b = all_sharded(a, b)
     if not a.ndim or not b.ndim:
@@ -149,7 +211,7 @@ def dot(a: Any, b: Any, out: Any = None) -> ShardedArray:
     return _into(out, matmul(a, b) if b.ndim <= 2 else tensordot(a, b, (-1, -2)))
 
 
-@operation(np.tensordot, waits=True)
+@operation(np.tensordot, runs=_MATMUL, waits=True)
 def tensordot(a: Any, b: Any, axes: Any = 2) -> ShardedArray:
     a, b = all_sharded(a, b)
     summed = (range(-axes, 0), range(axes)) if isinstance(axes, int | np.integer) else axes
@@ -160,22 +222,22 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> ShardedArray:
         kept_lengths += [array.shape[axis] for axis in outer]
         summed_lengths.append([array.shape[axis] for axis in inner])
         rows = prod(array.shape[axis] for axis in outer)
-        matrices.append(array.transpose([*outer, *inner]).reshape(rows, prod(summed_lengths[-1])))
+        matrices.append(reshaped(array.transpose([*outer, *inner]), (rows, prod(summed_lengths[-1]))))
     if summed_lengths[0] != summed_lengths[1]:
         raise ValueError(f"shape-mismatch for sum: {summed_lengths[0]} and {summed_lengths[1]}")
-    return matmul(matrices[0], matrices[1].T).reshape(kept_lengths)
+    return in_order(reshaped(matmul(matrices[0], matrices[1].T), tuple(kept_lengths)), None)
 
 
-@operation(np.inner, waits=True)
+@operation(np.inner, runs=_MATMUL, waits=True)
 def inner(a: Any, b: Any) -> ShardedArray:
     a, b = all_sharded(a, b)
     return dot(a, b) if a.ndim == 0 or b.ndim <= 1 else tensordot(a, b, (-1, -1))
 
 
-@operation(np.outer)
+@operation(np.outer, guarantee="device")
 def outer(a: Any, b: Any, out: Any = None) -> ShardedArray:
     a, b = all_sharded(a, b)
-    return _into(out, a.ravel()[:, None] * b.ravel())
+    return _into(out, flattened(a)[:, None] * flattened(b))
 
 
 def _euclidean(x: ShardedArray, axes: Axes, keepdims: bool) -> Any:
@@ -183,10 +245,10 @@ def _euclidean(x: ShardedArray, axes: Axes, keepdims: bool) -> Any:
         norms = _euclidean(parts_of(x), (*axes, x.ndim), keepdims)
         return squeeze(norms, -1) if keepdims else norms
     dtype = mean_dtype(x.dtype)
-    return np.sqrt(exact_sum("norm", terms.squares(dtype), dtype, axes, keepdims, x))
+    return np.sqrt(exact_sum(_SQUARES, dtype, dtype, axes, keepdims, x))
 
 
-@operation(np.linalg.vector_norm)
+@operation(np.linalg.vector_norm, guarantee="device")
 def vector_norm(x: ShardedArray, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> ShardedArray:
     axes = checked_axes(axis, x.ndim)
     if ord is None or ord == 2:
@@ -195,7 +257,7 @@ def vector_norm(x: ShardedArray, *, axis: Any = None, keepdims: bool = False, or
         raise ValueError(f"Invalid norm order '{ord}' for vectors")
     x = abs(x) if x.dtype.kind == "c" else x.astype(mean_dtype(x.dtype), copy=False)
     if ord == 1:
-        return exact_sum("norm", terms.of_floats(terms.magnitude, x.dtype), x.dtype, axes, keepdims, x)
+        return exact_sum(_MAGNITUDES, x.dtype, x.dtype, axes, keepdims, x)
     if ord == np.inf:
         return abs(x).max(axes, keepdims=keepdims, initial=0)
     if ord == -np.inf:
@@ -205,7 +267,7 @@ def vector_norm(x: ShardedArray, *, axis: Any = None, keepdims: bool = False, or
     return (abs(x) ** float(ord)).sum(axes, keepdims=keepdims) ** np.reciprocal(ord, dtype=x.dtype)
 
 
-@operation(np.linalg.norm)
+@operation(np.linalg.norm, guarantee="device")
 def norm(x: ShardedArray, ord: Any = None, axis: Any = None, keepdims: bool = False) -> ShardedArray:
     axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
     if len(axes) == 1 or (axis is None and ord is None):
@@ -222,6 +284,6 @@ def norm(x: ShardedArray, ord: Any = None, axis: Any = None, keepdims: bool = Fa
     return sums.max(axes, keepdims=keepdims, initial=0) if ord > 0 else sums.min(axes, keepdims=keepdims)
 
 
-@operation(np.linalg.matrix_norm)
+@operation(np.linalg.matrix_norm, guarantee="device")
 def matrix_norm(x: ShardedArray, *, keepdims: bool = False, ord: Any = "fro") -> ShardedArray:
     return norm(x, ord, (-2, -1), keepdims)

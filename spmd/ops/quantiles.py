@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
@@ -10,14 +10,18 @@ import numpy as np
 
 from ..core.advice import unsupported
 from ..core.array import ShardedArray
-from ..core.pending import sharing_ranks
-from ..engine.moves import layout_of, moved
-from ..engine.reduces import checked_axes, combine_among
+from ..core.lineage import text_token
+from ..core.operands import Opaque, token_of
+from ..core.types import ArrayLike, AxisLike
+from ..engine.plans import Input, Site, apply
+from ..engine.reduces import Contract, Reduction, Together, checked_axes, over_axes
 from ..engine.specs import operation
-from ..kernels.backend.devices import as_plain_operand, to_module
+from ..kernels.backend.devices import Array, as_plain_operand
+from ..kernels.backend.shapes import Axes
+from ..kernels.loops.states import Combine, alone
 from ..kernels.reduce.order_statistics import SortedRows
-from ..rules import catalog, infer
-from .ufuncs import written_to
+from ..rules import Rule, infer
+from .writing import written_to
 
 # With more results than this, ranks trade the elements so that each result's are on one rank.
 _FEW_RESULTS = 64
@@ -84,80 +88,140 @@ def _median_estimator(at: Callable[[np.ndarray], np.ndarray], counts: np.ndarray
     return np.where(counts % 2, middle[:, :1].mean(axis=1, keepdims=True), middle.mean(axis=1, keepdims=True))
 
 
-def _selected(
-    a: ShardedArray, axis: Any, out: Any, keepdims: bool, estimate: Estimator, shape: tuple[int, ...], skips_nan: bool
-) -> ShardedArray:
+def _rule(inputs: Sequence[Input], axes: Axes, keepdims: bool, *others: object) -> Rule:
+    rule = over_axes("sum")(inputs, axes, keepdims)
+    is_few = infer(rule, inputs[0].form.layout).output.largest_size <= _FEW_RESULTS
+    return rule if is_few else rule._replace(whole=rule.reduced)
+
+
+def _selecting(site: Site, axes: Axes, keepdims: bool, shape: tuple[int, ...], skips_nan: bool) -> Reduction:
     """Each result has `shape`, whose axes come first."""
+    form, results = site.inputs[0].form, prod(site.output.block_shape(site.rank))
+    kept, length = [each for each in range(form.ndim) if each not in axes], prod(form.shape[each] for each in axes)
+
+    def select(combine: Combine, block: Array, estimate: Opaque[Estimator]) -> Array:
+        lines = block.transpose(*kept, *axes).reshape(results, prod(block.shape[each] for each in axes))
+        rows = SortedRows(lines, None if combine is alone else combine)
+        counts = length - rows.nan_counts()
+
+        def at(places: np.ndarray) -> np.ndarray:
+            if not length:
+                return np.full(places.shape, np.nan, np.result_type(form.dtype, 1.0))
+            return rows.at(np.clip(places.astype(np.int64), 0, np.maximum(counts - 1, 0)))
+
+        with np.errstate(all="ignore"):
+            values = estimate.value(at, counts)
+        if form.dtype.kind == "f" and not skips_nan:
+            values[counts[:, 0] < length] = np.nan
+        return site.backend.adopt(np.ascontiguousarray(values.T))
+
+    return Reduction(Together(select, None), new_lengths=shape, is_partial=False)
+
+
+_SELECT = Contract("a selection", _selecting, rule=_rule, shown_rule="selection", guarantee="device")
+
+
+def _selected(
+    a: ShardedArray,
+    axis: AxisLike,
+    out: ShardedArray | None,
+    keepdims: bool,
+    estimate: Opaque[Estimator],
+    shape: tuple[int, ...],
+    skips_nan: bool,
+) -> ShardedArray:
     if a.dtype.kind == "c":
         raise unsupported("a median or quantile of complex values", "take that of `x.real`, `x.imag` or `abs(x)`")
-    mesh, axes = a._mesh, checked_axes(axis, a.ndim)
-    kept, length = [each for each in range(a.ndim) if each not in axes], prod(a.shape[each] for each in axes)
-    rule = catalog.reduction("sum", (a.ndim,), axes, keepdims)
-    few = prod(infer(rule, layout_of(a)).output.largest_block) <= _FEW_RESULTS
-    (source,), output = infer(rule if few else rule._replace(whole=rule.reduced), a._layout)
-    block, ranks = moved(a, source)._block, sharing_ranks(output, mesh.rank)
-    results = prod(output.block_shape(mesh.rank))
-    call = f"a selection of {shape} over axes {axes} of {a.dtype} in {source}"
-    rows = SortedRows(
-        block.transpose(*kept, *axes).reshape(results, prod(block.shape[each] for each in axes)),
-        combine_among(mesh, call, ranks) if len(ranks) > 1 else None,
-    )
-    counts = length - rows.nan_counts()
-
-    def at(places: np.ndarray) -> np.ndarray:
-        if not length:
-            return np.full(places.shape, np.nan, np.result_type(a.dtype, 1.0))
-        return rows.at(np.clip(places.astype(np.int64), 0, np.maximum(counts - 1, 0)))
-
-    with np.errstate(all="ignore"):
-        values = estimate(at, counts)
-    if a.dtype.kind == "f" and not skips_nan:
-        values[counts[:, 0] < length] = np.nan
-    layout = output.resolved().with_axes([*[None] * len(shape), *range(len(output.shape))])
-    layout = layout.with_cuts({axis: (0, count) for axis, count in enumerate(shape)})
-    block = np.ascontiguousarray(values.T).reshape(layout.block_shape(mesh.rank))
-    return written_to(out, ShardedArray(mesh, layout, to_module(block, mesh._xp)))
+    return written_to(out, apply(_SELECT, (checked_axes(axis, a.ndim), bool(keepdims), shape, skips_nan), a, estimate))
 
 
 def _quantiles(
-    scale: int, skips_nan: bool, a: ShardedArray, q: Any, axis: Any = None, out: Any = None,
-    overwrite_input: bool = False, method: str = "linear", keepdims: bool = False, *, weights: Any = None,
-) -> ShardedArray:  # fmt: skip
+    scale: int,
+    skips_nan: bool,
+    a: ShardedArray,
+    q: ArrayLike,
+    axis: AxisLike,
+    out: ShardedArray | None,
+    method: str,
+    keepdims: bool,
+    weights: None,
+) -> ShardedArray:
     if weights is not None:
         raise unsupported("a quantile with weights")
     given = q.gather() if type(q) is ShardedArray else np.asarray(as_plain_operand(q))
     fractions = given if scale == 1 else np.asarray(given / scale)
     if not ((fractions >= 0) & (fractions <= 1)).all():
         raise ValueError(f"{'Quantiles' if scale == 1 else 'Percentiles'} must be in the range [0, {scale}]")
-    estimate = _quantile_estimator(fractions, type(q) in (int, float), method)
+    estimator = _quantile_estimator(fractions, type(q) in (int, float), method)
+    estimate = Opaque(estimator, (text_token(method), token_of(fractions)))
     return _selected(a, axis, out, keepdims, estimate, given.shape, skips_nan)
 
 
-@operation(np.quantile, rule="selection", waits=True)
-def quantile(*arguments: Any, **options: Any) -> ShardedArray:
-    return _quantiles(1, False, *arguments, **options)
+@operation(np.quantile, runs=_SELECT, waits=True)
+def quantile(
+    a: ShardedArray,
+    q: ArrayLike,
+    axis: AxisLike = None,
+    out: ShardedArray | None = None,
+    overwrite_input: bool = False,
+    method: str = "linear",
+    keepdims: bool = False,
+    *,
+    weights: None = None,
+) -> ShardedArray:
+    return _quantiles(1, False, a, q, axis, out, method, keepdims, weights)
 
 
-@operation(np.nanquantile, rule="selection", waits=True)
-def nanquantile(*arguments: Any, **options: Any) -> ShardedArray:
-    return _quantiles(1, True, *arguments, **options)
+@operation(np.nanquantile, runs=_SELECT, waits=True)
+def nanquantile(
+    a: ShardedArray,
+    q: ArrayLike,
+    axis: AxisLike = None,
+    out: ShardedArray | None = None,
+    overwrite_input: bool = False,
+    method: str = "linear",
+    keepdims: bool = False,
+    *,
+    weights: None = None,
+) -> ShardedArray:
+    return _quantiles(1, True, a, q, axis, out, method, keepdims, weights)
 
 
-@operation(np.percentile, rule="selection", waits=True)
-def percentile(*arguments: Any, **options: Any) -> ShardedArray:
-    return _quantiles(100, False, *arguments, **options)
+@operation(np.percentile, runs=_SELECT, waits=True)
+def percentile(
+    a: ShardedArray,
+    q: ArrayLike,
+    axis: AxisLike = None,
+    out: ShardedArray | None = None,
+    overwrite_input: bool = False,
+    method: str = "linear",
+    keepdims: bool = False,
+    *,
+    weights: None = None,
+) -> ShardedArray:
+    return _quantiles(100, False, a, q, axis, out, method, keepdims, weights)
 
 
-@operation(np.nanpercentile, rule="selection", waits=True)
-def nanpercentile(*arguments: Any, **options: Any) -> ShardedArray:
-    return _quantiles(100, True, *arguments, **options)
+@operation(np.nanpercentile, runs=_SELECT, waits=True)
+def nanpercentile(
+    a: ShardedArray,
+    q: ArrayLike,
+    axis: AxisLike = None,
+    out: ShardedArray | None = None,
+    overwrite_input: bool = False,
+    method: str = "linear",
+    keepdims: bool = False,
+    *,
+    weights: None = None,
+) -> ShardedArray:
+    return _quantiles(100, True, a, q, axis, out, method, keepdims, weights)
 
 
-@operation(np.median, rule="selection", waits=True)
+@operation(np.median, runs=_SELECT, waits=True)
 def median(a: Any, axis: Any = None, out: Any = None, overwrite_input: bool = False, keepdims: bool = False) -> Any:
-    return _selected(a, axis, out, keepdims, _median_estimator, (), skips_nan=False)
+    return _selected(a, axis, out, keepdims, Opaque(_median_estimator), (), skips_nan=False)
 
 
-@operation(np.nanmedian, rule="selection", waits=True)
+@operation(np.nanmedian, runs=_SELECT, waits=True)
 def nanmedian(a: Any, axis: Any = None, out: Any = None, overwrite_input: bool = False, keepdims: bool = False) -> Any:
-    return _selected(a, axis, out, keepdims, _median_estimator, (), skips_nan=True)
+    return _selected(a, axis, out, keepdims, Opaque(_median_estimator), (), skips_nan=True)

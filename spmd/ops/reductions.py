@@ -2,31 +2,41 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from ..core.array import ShardedArray
-from ..engine.operands import as_element, as_sharded, mesh_of
-from ..engine.reduces import checked_axes, exact_sum, reduce
+from ..core.operands import as_element, as_sharded, mesh_of
+from ..core.types import ArrayLike, AxisLike, DTypeLike, Scalar
+from ..engine.plans import apply
+from ..engine.reduces import Reduce, checked_axes
 from ..engine.specs import operation
 from ..kernels.backend.formats import checked_dtype
 from ..kernels.backend.shapes import Axes
 from ..kernels.reduce import terms
 from ..kernels.reduce.dispatch import reducer_for, sum_dtype
 from ..kernels.reduce.reducer import Reducer
-from ..rules import catalog
 from .shaping import broadcast_to, concatenate
-from .ufuncs import as_mask, written_to
+from .summing import exact_sum, sum_of
+from .writing import as_mask, written_to
 
 _BOOL, _FLOAT64 = np.dtype(bool), np.dtype(np.float64)
 
 
-def over_rows(op: str) -> object:
-    """The rule to show for a reduction."""
-    return catalog.reduction(op, (2,), (0,))
+def _accumulating(op: str) -> Reduce:
+    def reducer(source: np.dtype, axes: Axes, dtype: np.dtype | None = None) -> Reducer:
+        return reducer_for(op, source, sum_dtype(source) if dtype is None else dtype, axes)
+
+    return Reduce(op, reducer, op=op, guarantee="device")
+
+
+_SUM, _PRODUCT = _accumulating("sum"), _accumulating("prod")
+_ANY = Reduce("any", lambda dtype, axes: reducer_for("any", dtype, _BOOL, axes), op="any", guarantee="device")
+_ALL = Reduce("all", lambda dtype, axes: reducer_for("all", dtype, _BOOL, axes), op="all", guarantee="device")
+_ELEMENTS = sum_of("mean", lambda dtype: terms.elements(np.finfo(dtype).dtype if dtype.kind == "c" else dtype))
+NUMBERS = sum_of("nansum", lambda dtype: terms.of_floats(terms.unless_nan, dtype))
 
 
 def with_mask(a: Any, where: Any) -> tuple[ShardedArray, Any]:
@@ -62,29 +72,33 @@ def _with_one_more(a: ShardedArray, axes: Axes, term: Any, identity: int) -> Any
     return concatenate([edge, a], axes[0]) if all(a.shape[axis] for axis in axes) else edge
 
 
-@lru_cache(maxsize=1024)
-def _plain_reducer(op: str, dtype: np.dtype, ndim: int, axis: int | None) -> Reducer:
-    return reducer_for(op, dtype, sum_dtype(dtype), checked_axes(axis, ndim))
-
-
-def _accumulated(op: str, a: Any, axis: Any, dtype: Any, out: Any, keepdims: bool, initial: Any, where: Any) -> Any:
-    if dtype is out is initial is None and where is True and (axis is None or type(axis) is int):
-        return reduce(op, op, _plain_reducer(op, a.dtype, a.ndim, axis), keepdims, a)
+def _accumulated(
+    primitive: Reduce,
+    a: ArrayLike,
+    axis: AxisLike,
+    dtype: DTypeLike | None,
+    out: ShardedArray | None,
+    keepdims: bool,
+    initial: Scalar | None,
+    where: ArrayLike,
+) -> ShardedArray:
+    if dtype is out is initial is None and where is True:
+        return apply(primitive, (checked_axes(axis, a.ndim), bool(keepdims)), a)
     a, mask = with_mask(a, where)
-    axes, identity = checked_axes(axis, a.ndim), int(op == "prod")
+    axes, identity = checked_axes(axis, a.ndim), int(primitive is _PRODUCT)
     dtype = result_dtype(sum_dtype(a.dtype), dtype, out)
     a = readable_as(a if mask is True else np.where(mask, a, a.dtype.type(identity)), dtype)
-    if dtype.kind in "fc" and (initial is not None or (op == "prod" and a.dtype.kind != "f")):
+    if dtype.kind in "fc" and (initial is not None or (primitive is _PRODUCT and a.dtype.kind != "f")):
         a = a.astype(np.result_type(a.dtype, dtype), copy=False)
     if initial is not None and dtype.kind in "fc" and axes:
         a, initial = _with_one_more(a, axes, as_element(initial, dtype), identity), None
-    result: Any = reduce(op, op, reducer_for(op, a.dtype, dtype, axes), keepdims, a)
+    result = apply(primitive, (axes, bool(keepdims), dtype), a)
     if initial is not None:
         result = (np.multiply if identity else np.add)(result, as_element(initial, dtype))
-    return result if out is None else written_to(out, result)
+    return written_to(out, result)
 
 
-@operation(np.sum, (np.add, "reduce"), rule=over_rows("sum"))
+@operation(np.sum, (np.add, "reduce"), runs=_SUM, method="sum")
 def sum_(
     a: Any,
     axis: Any = None,
@@ -94,10 +108,10 @@ def sum_(
     initial: Any = None,
     where: Any = True,
 ) -> ShardedArray:
-    return _accumulated("sum", a, axis, dtype, out, keepdims, initial, where)
+    return _accumulated(_SUM, a, axis, dtype, out, keepdims, initial, where)
 
 
-@operation(np.prod, (np.multiply, "reduce"), rule=over_rows("prod"), waits=True)
+@operation(np.prod, (np.multiply, "reduce"), runs=_PRODUCT, method="prod", waits=True)
 def prod_(
     a: Any,
     axis: Any = None,
@@ -107,7 +121,7 @@ def prod_(
     initial: Any = None,
     where: Any = True,
 ) -> ShardedArray:
-    return _accumulated("prod", a, axis, dtype, out, keepdims, initial, where)
+    return _accumulated(_PRODUCT, a, axis, dtype, out, keepdims, initial, where)
 
 
 def numbers_in(a: ShardedArray, where: Any) -> Any:
@@ -117,7 +131,7 @@ def numbers_in(a: ShardedArray, where: Any) -> Any:
     return a == a if where is True else (a == a) & where
 
 
-@operation(np.nansum, rule=over_rows("sum"))
+@operation(np.nansum, runs=NUMBERS)
 def nansum(
     a: Any,
     axis: Any = None,
@@ -131,11 +145,10 @@ def nansum(
     dtype = result_dtype(sum_dtype(a.dtype), dtype, out)
     if mask is not True or initial is not None or not a.dtype.kind == dtype.kind == "f":
         return sum_(a, axis, dtype, out, keepdims, initial, numbers_in(a, mask))
-    term = terms.of_floats(terms.unless_nan, a.dtype)
-    return written_to(out, exact_sum("nansum", term, dtype, checked_axes(axis, a.ndim), keepdims, a))
+    return written_to(out, exact_sum(NUMBERS, a.dtype, dtype, checked_axes(axis, a.ndim), keepdims, a))
 
 
-@operation(np.nanprod, rule=over_rows("prod"), waits=True)
+@operation(np.nanprod, runs=_PRODUCT, waits=True)
 def nanprod(
     a: Any,
     axis: Any = None,
@@ -165,14 +178,14 @@ def _mean(a: ShardedArray, axis: Any, dtype: Any, out: Any, keepdims: bool, mask
     if dtype.kind not in "fc":
         return written_to(out, (sum_(a, axes, dtype, None, keepdims, None, mask) / count).astype(dtype))
     if only_nan and a.dtype.kind == dtype.kind == "f":
-        term = terms.of_floats(terms.unless_nan, a.dtype)
+        summing = NUMBERS
     else:
         a = readable_as(a if mask is True else np.where(mask, a, a.dtype.type(0)), dtype)
-        term = terms.elements(np.finfo(a.dtype).dtype if a.dtype.kind == "c" else a.dtype)
-    return written_to(out, exact_sum("mean", term, dtype, axes, keepdims, a, divisor=count))
+        summing = _ELEMENTS
+    return written_to(out, exact_sum(summing, a.dtype, dtype, axes, keepdims, a, divisor=count))
 
 
-@operation(np.mean, rule=over_rows("sum"))
+@operation(np.mean, runs=_ELEMENTS, method="mean")
 def mean(
     a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False, *, where: Any = True
 ) -> ShardedArray:
@@ -180,7 +193,7 @@ def mean(
     return _mean(a, axis, dtype, out, keepdims, mask, only_nan=False)
 
 
-@operation(np.nanmean, rule=over_rows("sum"))
+@operation(np.nanmean, runs=NUMBERS)
 def nanmean(
     a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False, *, where: Any = True
 ) -> ShardedArray:
@@ -188,30 +201,30 @@ def nanmean(
     return _mean(a, axis, dtype, out, keepdims, numbers_in(a, mask), only_nan=mask is True)
 
 
-@operation(np.count_nonzero, rule=over_rows("sum"))
+@operation(np.count_nonzero, runs=_SUM)
 def count_nonzero(a: ShardedArray, axis: Any = None, *, keepdims: bool = False) -> ShardedArray:
     return sum_(a.astype(bool, copy=False), axis, keepdims=keepdims)
 
 
-def _truth(op: str, a: Any, axis: Any, out: Any, keepdims: bool, where: Any, initial: Any) -> ShardedArray:
+def _truth(primitive: Reduce, a: Any, axis: Any, out: Any, keepdims: bool, where: Any, initial: Any) -> ShardedArray:
     a, mask = with_mask(a, where)
     if mask is not True:
-        a = np.logical_and(a, mask) if op == "any" else np.logical_or(a, ~mask)
-    result = reduce(op, op, reducer_for(op, a.dtype, _BOOL, checked_axes(axis, a.ndim)), keepdims, a)
+        a = np.logical_and(a, mask) if primitive is _ANY else np.logical_or(a, ~mask)
+    result = apply(primitive, (checked_axes(axis, a.ndim), bool(keepdims)), a)
     if initial is not None:
-        result = result | bool(initial) if op == "any" else result & bool(initial)
+        result = result | bool(initial) if primitive is _ANY else result & bool(initial)
     return written_to(out, result)
 
 
-@operation(np.any, (np.logical_or, "reduce"), rule=over_rows("any"))
+@operation(np.any, (np.logical_or, "reduce"), runs=_ANY, method="any")
 def any_(
     a: Any, axis: Any = None, out: Any = None, keepdims: bool = False, *, where: Any = True, initial: Any = None
 ) -> ShardedArray:
-    return _truth("any", a, axis, out, keepdims, where, initial)
+    return _truth(_ANY, a, axis, out, keepdims, where, initial)
 
 
-@operation(np.all, (np.logical_and, "reduce"), rule=over_rows("all"))
+@operation(np.all, (np.logical_and, "reduce"), runs=_ALL, method="all")
 def all_(
     a: Any, axis: Any = None, out: Any = None, keepdims: bool = False, *, where: Any = True, initial: Any = None
 ) -> ShardedArray:
-    return _truth("all", a, axis, out, keepdims, where, initial)
+    return _truth(_ALL, a, axis, out, keepdims, where, initial)

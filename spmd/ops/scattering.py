@@ -9,21 +9,22 @@ from typing import Any
 import numpy as np
 
 from ..core.array import ShardedArray
-from ..core.pending import resolve, sharing_ranks, with_value
-from ..core.views import about_to_write
-from ..engine.moves import moved
-from ..engine.operands import apply, as_operand, as_sharded, block_in, inferred, mesh_of
-from ..engine.reduces import combine_among
-from ..engine.routes import Route, Rows
+from ..core.lineage import MANY_SAMPLES, array_token
+from ..core.mesh import Mesh
+from ..core.operands import Opaque, as_operand, as_sharded, from_block, mesh_of, replicated
+from ..core.pending import resolve_together
+from ..engine.maps import Local, Map
+from ..engine.plans import Site, apply
+from ..engine.reduces import Contract, Reduction, Together, over_axes
+from ..engine.routes import Places, Put
 from ..engine.specs import operation
-from ..kernels.backend.devices import Array, as_plain_operand, as_unsigned, module_of, refuse_masked
+from ..engine.teams import Team
+from ..kernels.backend.devices import Array, as_plain_operand, as_unsigned, backend_for, module_of, refuse_masked
+from ..kernels.backend.shapes import Axes
 from ..kernels.loops.states import Combine, alone
 from ..kernels.reduce.bin_search import bins_of
 from ..kernels.reduce.bin_sums import bin_sums
-from ..rules import Layout, Replicate, Shard, catalog
-from ..rules.grid import ranks_along
 from .indexing import Picked, index_entries
-from .ufuncs import copyto
 
 _INTP = np.dtype(np.intp)
 # With this many bins for each term, it pays to find the bins that get any.
@@ -35,8 +36,9 @@ def _has_negative_zero(values: Array) -> bool:
     return bool(bits.size and bits.min() == np.iinfo(bits.dtype).min)
 
 
-def _add_to_rows(block: Array, places: tuple[Array, ...], values: Array, combine: Combine, leads: bool) -> None:
-    """Of the ranks that `combine` joins, which all hold this block, one `leads`."""
+def _add_to_rows(team: Team, block: Array, places: Places, values: Array) -> None:
+    """All ranks of the team hold this block."""
+    combine = team.combine
     xp, dtype, lengths = module_of(block), block.dtype.newbyteorder("="), block.shape[: len(places)]
     labels = places[0] if len(places) == 1 else xp.ravel_multi_index(places, lengths)
     chosen: Any = ...
@@ -45,7 +47,7 @@ def _add_to_rows(block: Array, places: tuple[Array, ...], values: Array, combine
         chosen = xp.unravel_index(touched, lengths) if len(places) > 1 else touched
     shape = (prod(lengths) if chosen is ... else len(touched), *block.shape[len(places) :])
     before = block[chosen].astype(dtype, copy=False).reshape(shape)
-    after = bin_sums(labels, values, len(before), dtype, combine, before if leads or dtype.kind in "biu" else None)
+    after = bin_sums(labels, values, len(before), dtype, combine, before if team.leads or dtype.kind in "biu" else None)
     if dtype.kind in "fc" and _has_negative_zero(before):
         # An exact zero is +0, but a -0 to which nothing is added stays.
         counts = bin_sums(labels, None, len(before), _INTP, combine)
@@ -53,47 +55,34 @@ def _add_to_rows(block: Array, places: tuple[Array, ...], values: Array, combine
     block[chosen] = after.reshape(block.shape) if chosen is ... else after
 
 
-def _add_rows(rows: Rows, values: ShardedArray) -> None:
-    mesh, x = rows.mesh, rows.x
-    # Ranks with few bins for their terms add them up at home, and only the bins travel.
-    at_home = prod(x.shape[axis] for axis in rows.axes) * mesh.size <= prod(rows.given.shape)
-    if at_home and rows.routed:
-        whole = moved(x, rows.source.unsharded(rows.axes)).copy()
-        _add_rows(Rows(whole, rows.axes, rows.indices), values)
-        copyto(x, whole)
-        return
-    layout = rows.index_layout(spread=at_home)
-    own, route = rows.own_rows(layout, values), Route(rows, layout)
-    own = route.deliver(own)
-    pairs = enumerate(zip(rows.source.placements, layout.placements))
-    spread_over = tuple(axis for axis, (of_x, of_index) in pairs if of_x == Replicate() and isinstance(of_index, Shard))
-    ranks = ranks_along(mesh.shape, spread_over, mesh.rank)
-    combine = combine_among(mesh, f"add.at of {values.dtype} into {x.dtype} in {rows.source}", ranks)
-    about_to_write(x)
-    _add_to_rows(rows.block, route.places, own, combine, mesh.rank == ranks[0])
+_ADD_ROWS = Put("add.at", _add_to_rows, commute=True, guarantee="device")
 
 
-@operation((np.add, "at"), rule="routing", waits=True, name="add.at")
+def _around(mesh: Mesh, plain: Array) -> ShardedArray:
+    """A replicated array whose block is the user's own."""
+    return from_block(mesh, replicated(plain.shape, mesh.shape), plain, array_token(plain, MANY_SAMPLES))
+
+
+@operation((np.add, "at"), runs=_ADD_ROWS, waits=True, name="add.at")
 def add_at(a: Any, indices: Any, b: Any) -> None:
     """A plain `a`, which every rank has, gets the terms of all ranks."""
     entries, is_basic = index_entries(indices)
     mesh = mesh_of([a, b, *(indices if type(indices) is tuple else [indices])])
-    if type(a) is not ShardedArray and not isinstance(a, mesh._xp.ndarray):
+    if type(a) is not ShardedArray and not isinstance(a, backend_for(mesh.device).xp.ndarray):
         raise TypeError(f"add.at needs a sharded array, or a plain one on the mesh's device, not {type(a).__name__}")
-    target = a if type(a) is ShardedArray else ShardedArray(mesh, Layout(a.shape, mesh.shape, []), as_plain_operand(a))
+    target = a if type(a) is ShardedArray else _around(mesh, as_plain_operand(a))
     takes_dtype = type(b) in (int, float, complex) and target.dtype.kind in "fc"
     values = as_sharded(mesh, b, np.result_type(target.dtype, b) if takes_dtype else None)
     wraps = values.dtype.kind in "iu" and target.dtype.kind in "iu"
     if not wraps and not np.can_cast(values.dtype, target.dtype, "same_kind"):
         raise TypeError(f"add.at cannot add {values.dtype} values to {target.dtype} bins: cast one of them")
     if is_basic:
-        target[entries] = target[entries] + (values.astype(target.dtype) if wraps else values)
+        target[indices] = target[indices] + (values.astype(target.dtype) if wraps else values)
         return
-    picked = Picked(target, entries)
-    _add_rows(picked.rows, picked.as_rows(values))
+    Picked(target, entries).write(_ADD_ROWS, values)
 
 
-@operation((np.subtract, "at"), rule="routing", waits=True, name="subtract.at")
+@operation((np.subtract, "at"), runs=_ADD_ROWS, waits=True, name="subtract.at")
 def subtract_at(a: Any, indices: Any, b: Any) -> None:
     b = as_operand(b)
     if hasattr(b, "dtype") and b.dtype.kind in "biu":
@@ -102,20 +91,32 @@ def subtract_at(a: Any, indices: Any, b: Any) -> None:
     add_at(a, indices, -b)
 
 
-def _binned(name: str, labelled: ShardedArray, weights: Any, length: int, dtype: np.dtype, labels_of: Any) -> Any:
-    mesh, operands = labelled._mesh, [labelled] if weights is None else [labelled, weights]
-    rule = catalog.reduction("sum", (labelled.ndim,) * len(operands), tuple(range(labelled.ndim)))
-    inputs, total = inferred(rule, mesh, operands)
-    labels, *given = (block_in(mesh, operand, layout) for operand, layout in zip(operands, inputs))
-    values = given[0].reshape(-1) if given else None
-    combine = combine_among(
-        mesh, f"{name} into {length} bins of {dtype} from {inputs[0]}", sharing_ranks(total, mesh.rank)
-    )
-    sums = bin_sums(labels_of(labels), values, length, dtype, combine)
-    return with_value(mesh, Layout([length], mesh.shape, total.placements), sums)
+def _binning(site: Site, axes: Axes, keepdims: bool, length: int, dtype: np.dtype) -> Reduction:
+    def add_up(combine: Combine, edges: Opaque[np.ndarray | None], labelled: Array, *weights: Array) -> Array:
+        labels = labelled if edges.value is None else bins_of(labelled, edges.value)
+        return bin_sums(labels, weights[0].reshape(-1) if weights else None, length, dtype, combine)
+
+    return Reduction(Together(add_up, dtype), new_lengths=(length,))
 
 
-@operation(np.bincount, rule="a,a->b sum(a)", waits=True)
+def _viewing_as_unsigned(site: Site) -> Local:
+    return Local(as_unsigned, [np.dtype(site.dtypes[0].str.replace("i", "u"))])
+
+
+_BIN = Contract("a sum into bins", _binning, rule=over_axes("sum"), shown_rule="a,a->b sum(a)", guarantee="device")
+_UNSIGNED = Map("unsigned", _viewing_as_unsigned, guarantee="device")
+
+
+def _binned(
+    labelled: ShardedArray, weights: ShardedArray | None, length: int, dtype: np.dtype, edges: np.ndarray | None
+) -> ShardedArray:
+    """Without edges, the elements are their bins' numbers."""
+    operands = [labelled] if weights is None else [labelled, weights]
+    bins = Opaque(edges, 0 if edges is None else array_token(edges, MANY_SAMPLES))
+    return apply(_BIN, (tuple(range(labelled.ndim)), False, length, dtype), bins, *operands)
+
+
+@operation(np.bincount, runs=_BIN, waits=True)
 def bincount(x: Any, weights: Any = None, minlength: int = 0) -> ShardedArray:
     mesh = mesh_of([x, weights])
     x, length = as_sharded(mesh, x), operator.index(minlength)
@@ -124,14 +125,14 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0) -> ShardedArray:
         raise ValueError(f"bincount needs a 1-D array, and weights of the same length: got shape {x.shape}")
     if x.dtype.kind not in "biu" or (weights is not None and weights.dtype.kind == "c"):
         raise TypeError("bincount needs integer indices and real weights")
-    high = int(apply(catalog.elementwise(1), as_unsigned, x).max()) if x.size else -1
+    high = int(apply(_UNSIGNED, (), x).max()) if x.size else -1
     if length < 0 or (x.dtype.kind == "i" and high > np.iinfo(x.dtype).max):
         raise ValueError("bincount's indices and minlength must not be negative")
     dtype = _INTP if weights is None else np.dtype(np.float64)
-    return _binned("bincount", x, weights, max(length, high + 1), dtype, lambda labels: labels)
+    return _binned(x, weights, max(length, high + 1), dtype, None)
 
 
-@operation(np.histogram_bin_edges, waits=True)
+@operation(np.histogram_bin_edges, guarantee="device", waits=True)
 def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any = None) -> np.ndarray:
     """A NumPy array."""
     if isinstance(bins, str):
@@ -144,11 +145,12 @@ def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any 
     a = a if type(a) is ShardedArray else np.asarray(a)
     dtype = np.dtype(np.uint8) if a.dtype == bool else a.dtype
     needs_ends = a.size and range is None and not np.ndim(bins)
-    ends = resolve(a.min(), a.max()) if needs_ends else ()
+    ends = (a.min(), a.max()) if needs_ends else ()
+    resolve_together(ends)
     return np.histogram_bin_edges(np.array([each.item() for each in ends], dtype), bins, range)
 
 
-@operation(np.histogram, rule="a,a->b sum(a)", waits=True)
+@operation(np.histogram, runs=_BIN, waits=True)
 def histogram(a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None) -> tuple[Any, Any]:
     """The counts are a sharded array, and the edges a NumPy array."""
     mesh = mesh_of([a, weights, bins])
@@ -160,5 +162,5 @@ def histogram(a: Any, bins: Any = 10, range: Any = None, density: Any = None, we
     edges = histogram_bin_edges(a, bins, range)
     dtype = _INTP if weights is None else weights.dtype
     # One more bin takes the values outside.
-    counts = _binned("histogram", a, weights, len(edges), dtype, lambda block: bins_of(block, edges))[:-1].copy()
+    counts = _binned(a, weights, len(edges), dtype, edges)[:-1].copy()
     return counts / np.diff(edges).astype(float) / counts.sum() if density else counts, edges

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate
 from math import prod
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -14,85 +14,125 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from ..core.advice import unsupported
 from ..core.array import ShardedArray
-from ..core.views import as_snapshot, ghost_of
-from ..engine.moves import layout_of, move, moved
-from ..engine.operands import all_sharded, as_operand, checked_out
-from ..engine.routes import Rows, fetch
-from ..engine.specs import operation
+from ..core.forms import Form, numpys_order
+from ..core.operands import all_sharded, as_operand, checked_out, form_of, layout_of
+from ..core.types import ShapeLike
+from ..engine.moves import Move, Movement
+from ..engine.plans import apply
+from ..engine.specs import array_method, operation
+from ..engine.steps import Moving, reshape_steps
+from ..engine.views import View, Viewing
 from ..kernels.backend.formats import checked_dtype
-from ..rules import Layout
+from ..kernels.backend.shapes import Axes
 from ..rules.grid import even_cuts
-from ..rules.reshaping import along_longest_axis, plan_reshape
-from .axes import expand_dims, with_ndim
-from .creation import checked_shape, global_indices
-from .ufuncs import copyto, written_to
-
-# A block of this many elements is no burden, however unevenly the ranks are loaded.
-_SMALL_BLOCK = 1 << 12
+from .axes import expand_dims, transpose, with_ndim
+from .creation import blank, checked_shape
+from .slicing import ASSIGN, WHOLE
+from .writing import written_to
 
 
-def _reshaped(a: ShardedArray, shape: tuple[int, ...]) -> ShardedArray:
-    """May share a's memory."""
-    mesh, layout = a._mesh, layout_of(a)
-    if a.size <= 1:
-        whole = moved(a, layout.unsharded(range(a.ndim)))._block.reshape(shape)
-        return moved(ShardedArray(mesh, Layout(shape, mesh.shape, []), whole), along_longest_axis(layout, shape))
-    aligned, flat, recut, output = plan_reshape(layout, shape)
-    if max(aligned.largest_size, output.largest_size) > 2 * layout.largest_size + _SMALL_BLOCK:
-        # A short first axis would leave the array to a few ranks, so each fetches its own elements.
-        positions = global_indices(mesh, along_longest_axis(layout, shape))
-        indices = [positions // prod(a.shape[axis + 1 :]) % length for axis, length in enumerate(a.shape)]
-        return fetch(Rows(a, range(a.ndim), indices))
-    block = move(mesh, a._block, layout, aligned).reshape(flat.block_shape(mesh.rank))
-    return ShardedArray(mesh, output, move(mesh, block, flat, recut).reshape(output.block_shape(mesh.rank)))
+def _reshaping_anew(form: Form, shape: tuple[int, ...], copies: bool) -> Movement:
+    return Movement(*reshape_steps(form, shape), copies)
+
+
+def _reshaping(form: Form, shape: tuple[int, ...]) -> Viewing:
+    layout, steps = reshape_steps(form, shape)
+    return Viewing(form.ghost.reshape(shape, copy=False), layout, itemgetter(...), steps)
+
+
+_RESHAPE, _RESHAPE_ANEW = View("reshape", _reshaping), Move("reshape", _reshaping_anew, guarantee="device")
+
+
+def reshaped(a: ShardedArray, shape: tuple[int, ...]) -> ShardedArray:
+    """To be read only, since it may share a's memory."""
+    return a if a.shape == shape else apply(_RESHAPE_ANEW, (shape, False), a)
+
+
+def flattened(a: ShardedArray) -> ShardedArray:
+    """As `reshaped`, to one axis."""
+    return reshaped(a, (a.size,))
 
 
 @lru_cache(maxsize=1024)
-def _with_length_filled_in(old: tuple[int, ...], new: tuple[int, ...]) -> tuple[int, ...]:
-    return np.broadcast_to(0, old).reshape(new).shape
+def _as_numpy_reshapes(form: Form, shape: tuple[int, ...]) -> tuple[tuple[int, ...], bool]:
+    """The shape with any -1 filled in, and whether NumPy gives a view."""
+    shape = np.broadcast_to(0, form.shape).reshape(shape).shape
+    try:
+        form.ghost.reshape(shape, copy=False)
+    except ValueError:
+        return shape, False
+    return shape, True
 
 
-@operation(np.reshape, rule="planned move")
-def reshape(a: ShardedArray, shape: Any, order: str = "C", *, copy: bool | None = None) -> ShardedArray:
-    shape = _with_length_filled_in(a.shape, checked_shape(shape))
+@operation(np.reshape, runs=_RESHAPE)
+def reshape(a: ShardedArray, shape: ShapeLike, order: str = "C", *, copy: bool | None = None) -> ShardedArray:
     if order == "F":
-        return reshape(a.T, shape[::-1], copy=copy).T
+        return transpose(reshape(transpose(a), checked_shape(shape)[::-1], copy=copy))
     if order != "C":
         raise unsupported(f"order={order!r}, which depends on the order in memory,", 'use "C" or "F"')
-    result = _reshaped(a, shape)
-    if not copy:
-        with suppress(ValueError):
-            return as_snapshot(a, result, ghost_of(a).reshape(shape, copy=False))
-        if copy is False:
-            raise ValueError("Unable to avoid creating a copy while reshaping.")
-    return result.copy() if a._mesh._xp.may_share_memory(result._block, a._block) else result
+    shape, is_view = _as_numpy_reshapes(form_of(a), checked_shape(shape))
+    if is_view and not copy:
+        return apply(_RESHAPE, (shape,), a)
+    if copy is False:
+        raise ValueError("Unable to avoid creating a copy while reshaping.")
+    return apply(_RESHAPE_ANEW, (shape, True), a)
 
 
-@operation(np.ravel, rule="planned move")
+@array_method("reshape")
+def _reshape(self: ShardedArray, *shape: ShapeLike, order: str = "C", copy: bool | None = None) -> ShardedArray:
+    """The same elements in another shape: a view wherever NumPy gives one."""
+    return reshape(self, shape[0] if len(shape) == 1 else shape, order, copy=copy)
+
+
+@array_method("flatten")
+def _flatten(self: ShardedArray, order: str = "C") -> ShardedArray:
+    """A copy with one axis."""
+    return reshape(self, -1, order, copy=True)
+
+
+@operation(np.ravel, runs=_RESHAPE, method="ravel")
 def ravel(a: ShardedArray, order: str = "C") -> ShardedArray:
-    flags = ghost_of(a).flags
+    flags = form_of(a).ghost.flags
     return reshape(a, -1, order, copy=None if (flags.f_contiguous if order == "F" else flags.c_contiguous) else True)
 
 
-@operation(np.broadcast_to, rule="1b->ab")
-def broadcast_to(array: ShardedArray, shape: Any, subok: bool = False) -> ShardedArray:
-    ghost = np.broadcast_to(ghost_of(array), checked_shape(shape), subok=True)
-    full = with_ndim(array, ghost.ndim)
-    stretched = [axis for axis, length in enumerate(ghost.shape) if length != full.shape[axis]]
-    source = moved(full, layout_of(full).unsharded(stretched))
-    layout = source._layout.with_cuts({axis: (0, ghost.shape[axis]) for axis in stretched})
-    block = array._mesh._xp.broadcast_to(source._block, layout.block_shape(array._mesh.rank))
-    return as_snapshot(array, ShardedArray(array._mesh, layout, block), ghost, read_only=True)
+def _stretched_axes(old: tuple[int, ...], new: tuple[int, ...]) -> list[int]:
+    return [axis for axis, length in enumerate(old) if length != new[axis + len(new) - len(old)]]
 
 
-@operation(np.broadcast_arrays)
+def _replicating(form: Form, axes: Axes) -> Viewing:
+    whole = form.layout.unsharded(axes)
+    return Viewing(form.ghost, whole, itemgetter(...), [Moving(form, form.layout, whole)])
+
+
+def _broadcasting(form: Form, shape: tuple[int, ...]) -> Viewing:
+    spread = form.layout.with_axes([*[None] * (len(shape) - form.ndim), *range(form.ndim)])
+    layout = spread.with_cuts({axis: (0, shape[axis]) for axis in _stretched_axes(spread.shape, shape)})
+    take = partial(form.backend.xp.broadcast_to, shape=layout.block_shape(form.rank))
+    return Viewing(np.broadcast_to(form.ghost, shape, subok=True), layout, take)
+
+
+_REPLICATE = View("replicate", _replicating, keeps_scalars=True)
+_BROADCAST = View("broadcast_to", _broadcasting, rule="1b->ab")
+
+
+@operation(np.broadcast_to, runs=_BROADCAST)
+def broadcast_to(array: ShardedArray, shape: ShapeLike, subok: bool = False) -> ShardedArray:
+    shape = np.broadcast_to(form_of(array).ghost, checked_shape(shape), subok=True).shape
+    stretched = _stretched_axes(array.shape, shape)
+    if any(form_of(array).layout.sharded_by[axis] for axis in stretched):
+        array = apply(_REPLICATE, (tuple(stretched),), array)
+    return apply(_BROADCAST, (shape,), array)
+
+
+@operation(np.broadcast_arrays, runs=_BROADCAST)
 def broadcast_arrays(*args: Any, subok: bool = False) -> tuple[ShardedArray, ...]:
     arrays = all_sharded(*args)
     shape = np.broadcast_shapes(*(array.shape for array in arrays))
     return tuple(array if array.shape == shape else broadcast_to(array, shape) for array in arrays)
 
 
-@operation(np.concatenate, rule="planned move")
+@operation(np.concatenate, runs=ASSIGN)
 def concatenate(
     arrays: Sequence[Any], axis: int | None = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind"
 ) -> ShardedArray:
@@ -112,7 +152,7 @@ def concatenate(
         ]
     parts = all_sharded(*operands)
     if axis is None:
-        parts, axis = [ravel(part) for part in parts], 0
+        parts, axis = [flattened(part) for part in parts], 0
     if not parts[0].ndim:
         raise ValueError("zero-dimensional arrays cannot be concatenated")
     axis = normalize_axis_index(axis, parts[0].ndim)
@@ -120,16 +160,18 @@ def concatenate(
         listed = ", ".join(str(part.shape) for part in parts)
         raise ValueError(f"all the input array dimensions except for axis {axis} must match exactly: got {listed}")
     ends = list(accumulate((part.shape[axis] for part in parts), initial=0))
-    mesh = parts[0]._mesh
     lead = max(map(layout_of, parts), key=lambda layout: (-len(layout.replicated_axes), prod(layout.shape)))
     layout = lead.with_cuts({axis: even_cuts(ends[-1], len(lead.cuts[axis]) - 1)})
-    result = ShardedArray(mesh, layout, mesh._xp.empty(layout.block_shape(mesh.rank), dtype))
+    order = numpys_order(lambda *small: np.concatenate(small, axis), [form_of(part) for part in parts])
+    result = blank(parts[0].mesh, layout, dtype, order)
     for part, start, stop in zip(parts, ends, ends[1:]):
-        copyto(result[(slice(None),) * axis + (slice(start, stop),)], part, casting)
+        if not np.can_cast(part.dtype, dtype, casting):
+            raise TypeError(f"cannot cast from {part.dtype} to {dtype} according to the rule {casting!r}")
+        apply(ASSIGN, ((*[WHOLE] * axis, (start, stop, None)), False), result, part)
     return written_to(out, result)
 
 
-@operation(np.stack)
+@operation(np.stack, runs=ASSIGN)
 def stack(arrays: Sequence[Any], axis: int = 0, out: Any = None, **options: Any) -> ShardedArray:
     parts = all_sharded(*arrays)
     if len({part.shape for part in parts}) > 1:
@@ -137,17 +179,17 @@ def stack(arrays: Sequence[Any], axis: int = 0, out: Any = None, **options: Any)
     return concatenate([expand_dims(part, axis) for part in parts], axis, out, **options)
 
 
-@operation(np.vstack)
+@operation(np.vstack, runs=ASSIGN)
 def vstack(tup: Sequence[Any], **options: Any) -> ShardedArray:
     return concatenate([with_ndim(part, 2) for part in all_sharded(*tup)], **options)
 
 
-@operation(np.hstack)
+@operation(np.hstack, runs=ASSIGN)
 def hstack(tup: Sequence[Any], **options: Any) -> ShardedArray:
     parts = [with_ndim(part, 1) for part in all_sharded(*tup)]
     return concatenate(parts, min(parts[0].ndim - 1, 1), **options)
 
 
-@operation(np.column_stack)
+@operation(np.column_stack, runs=ASSIGN)
 def column_stack(tup: Sequence[Any]) -> ShardedArray:
     return concatenate([with_ndim(part, 2).T if part.ndim < 2 else part for part in all_sharded(*tup)], 1)

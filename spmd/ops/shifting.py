@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
@@ -12,18 +11,24 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from ..core.advice import unsupported
 from ..core.array import ShardedArray
-from ..core.views import as_snapshot, ghost_of
-from ..engine.moves import layout_of, move_mapped
-from ..engine.operands import all_sharded, as_element, as_sharded, mesh_of
+from ..core.forms import Form, order_of_a_copy
+from ..core.operands import Opaque, all_sharded, as_element, as_sharded, block_of, mesh_of, token_of
+from ..core.types import ArrayLike, AxisLike
+from ..engine.moves import Move, Movement
+from ..engine.plans import apply
 from ..engine.specs import operation
-from ..kernels.backend.devices import Array, as_plain_operand, to_module
+from ..engine.steps import Moving
+from ..kernels.backend.devices import Array, as_plain_operand
 from ..rules import Layout
 from ..rules.grid import unravel
-from ..rules.planner import Maps, Segment, is_local, unmoved
-from .shaping import broadcast_to, concatenate, ravel, reshape
+from ..rules.planner import Maps, Segment
+from .shaping import broadcast_to, concatenate, flattened, reshaped
+from .slicing import INDEX, flipped
 
 _MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 Widths = tuple[tuple[int, int], ...]
+#: One width, a pair, a pair for each axis, or a dict of either by axis.
+PadWidth = ArrayLike | dict[int, int | tuple[int, int]]
 
 
 def _segments(target: int, start: int, stop: int, length: int, mode: str) -> Iterator[Segment]:
@@ -62,7 +67,6 @@ def _own_fills(start: int, stop: int, length: int, mode: str) -> Iterator[tuple[
             yield slice(target, target + count), slice(source - start, past if past >= 0 else None, step), side
 
 
-@lru_cache(maxsize=1024)
 def _bordered(layout: Layout, rank: int, widths: Widths, mode: str, every_piece: bool) -> _Borders:
     """Adds borders to `every_piece`, or only to the ends. Along an axis that is not cut, a rank fills its own."""
     coords, new_cuts, maps, fills = unravel(rank, layout.mesh), {}, [], []
@@ -91,7 +95,7 @@ def _pairs(values: Any, ndim: int) -> np.ndarray:
     return np.broadcast_to(as_plain_operand(values), (ndim, 2))
 
 
-def _widths(width: Any, ndim: int) -> Widths:
+def _widths(width: PadWidth, ndim: int) -> Widths:
     if type(width) is int and width >= 0:
         return ((width, width),) * ndim
     if isinstance(width, dict):
@@ -105,97 +109,88 @@ def _widths(width: Any, ndim: int) -> Widths:
     return tuple(map(tuple, pairs.tolist()))
 
 
-def _with_borders(x: ShardedArray, width: Any, mode: str, constants: Any, every_piece: bool) -> tuple[Layout, Array]:
+def _bordering(form: Form, widths: Widths, mode: str, every_piece: bool) -> Movement:
+    layout, maps, fills = _bordered(form.layout, form.rank, widths, mode, every_piece)
+
+    def fill(block: Array, constants: Opaque[np.ndarray | None]) -> None:
+        # Axis by axis, as in NumPy, so that a later axis has the last word in the corners.
+        for border, origin, place in fills:
+            if origin:
+                block[border] = block[origin]
+            elif constants.value is None:
+                block[border] = 0
+            else:
+                block[border] = form.backend.fill_value(constants.value[place])
+
+    return Movement(layout, [Moving(form, form.layout, layout, maps)], order=order_of_a_copy(form, "A"), finish=fill)
+
+
+_BORDER = Move("pad", _bordering, guarantee="device")
+
+
+def _with_borders(x: ShardedArray, width: PadWidth, mode: str, constants: ArrayLike, every_piece: bool) -> ShardedArray:
     if mode not in _MODES:
         raise unsupported(f"mode {mode!r}, unlike {', '.join(_MODES)},")
-    mesh, source = x._mesh, layout_of(x)
-    target, maps, fills = _bordered(source, mesh.rank, _widths(width, x.ndim), mode, every_piece)
-    is_zero = type(constants) is int and not constants
-    if not is_zero:
+    mesh_of([x])
+    values = Opaque(None)
+    if type(constants) is not int or constants:
         # On every rank, also one with no border, so that a value that does not fit raises on all.
-        constants = [[as_element(each, x.dtype) for each in pair] for pair in _pairs(constants, x.ndim)]
-    block = move_mapped(mesh, x._block, source, target, maps)
-    # Axis by axis, as in NumPy, so that a later axis has the last word in the corners.
-    for border, origin, (axis, side) in fills:
-        if origin:
-            block[border] = block[origin]
-        elif is_zero:
-            block[border] = 0
-        else:
-            block[border] = _constant(constants[axis][side], block.dtype, mesh._xp)
-    return target, block
+        table = np.array([[as_element(each, x.dtype) for each in pair] for pair in _pairs(constants, x.ndim)], x.dtype)
+        values = Opaque(table, token_of(table))
+    return apply(_BORDER, (_widths(width, x.ndim), mode, every_piece), x, values)
 
 
-def _constant(value: Any, dtype: np.dtype, xp: Any) -> Any:
-    value = np.asarray(value).astype(dtype)
-    # Copying from the host would wait for the GPU, but CuPy's own fill loses the sign of a zero.
-    return to_module(value, xp) if value == 0 and any(value.tobytes()) else value[()]
-
-
-@operation(rule="planned move")
-def halo(x: ShardedArray, width: Any, mode: str = "wrap", *, constant_values: Any = 0) -> Array:
+@operation(runs=_BORDER)
+def halo(x: ShardedArray, width: PadWidth, mode: str = "wrap", *, constant_values: ArrayLike = 0) -> Array:
     """A plain array: this rank's block inside `width` elements of its surroundings, corners included.
 
     It is this rank's part of `np.pad(whole, width, mode)`, and `width` takes the same forms.
     """
-    mesh_of([x])
-    return _with_borders(x, width, mode, constant_values, every_piece=True)[1]
+    return block_of(_with_borders(x, width, mode, constant_values, every_piece=True))
 
 
-@operation(np.pad, rule="planned move")
-def pad(array: ShardedArray, pad_width: Any, mode: str = "constant", **options: Any) -> ShardedArray:
+@operation(np.pad, runs=_BORDER)
+def pad(array: ShardedArray, pad_width: PadWidth, mode: str = "constant", **options: ArrayLike) -> ShardedArray:
     if options.keys() - {"constant_values"} and options != {"reflect_type": "even"}:
         raise unsupported(f"numpy.pad with {options}")
     if "constant_values" in options and mode != "constant":
         raise ValueError(f"unsupported keyword arguments for mode '{mode}': constant_values")
-    constants = options.get("constant_values", 0)
-    return ShardedArray(array._mesh, *_with_borders(array, pad_width, mode, constants, every_piece=False))
+    return _with_borders(array, pad_width, mode, options.get("constant_values", 0), every_piece=False)
 
 
-@lru_cache(maxsize=1024)
-def _rolled(shape: tuple[int, ...], shifts: tuple[int, ...]) -> Maps:
-    return tuple(tuple(_segments(0, -shift, length - shift, length, "wrap")) for length, shift in zip(shape, shifts))
+def _rolling(form: Form, shifts: tuple[int, ...]) -> Movement:
+    maps = tuple(tuple(_segments(0, -shift, n - shift, n, "wrap")) for n, shift in zip(form.shape, shifts))
+    return Movement(form.layout, [Moving(form, form.layout, form.layout, maps)], order=order_of_a_copy(form, "K"))
 
 
-@operation(np.roll, rule="planned move")
-def roll(a: ShardedArray, shift: Any, axis: Any = None) -> ShardedArray:
+_ROLL = Move("roll", _rolling, guarantee="device")
+
+
+@operation(np.roll, runs=_ROLL)
+def roll(a: ShardedArray, shift: int | Sequence[int], axis: AxisLike = None) -> ShardedArray:
     if axis is None:
-        return reshape(roll(ravel(a), shift, 0), a.shape).redistribute(like=a)
-    shifts, layout = [0] * a.ndim, layout_of(a)
-    for amount, along in np.broadcast(shift, normalize_axis_tuple(axis, a.ndim, allow_duplicate=True)):
-        shifts[along] += int(amount)
-    return ShardedArray(
-        a._mesh, layout, move_mapped(a._mesh, a._block, layout, layout, _rolled(a.shape, tuple(shifts)))
-    )
+        return reshaped(roll(flattened(a), shift, 0), a.shape).redistribute(like=a)
+    shifts = [0] * a.ndim
+    if type(shift) is int and type(axis) is int:
+        shifts[normalize_axis_index(axis, a.ndim)] = shift
+    else:
+        for amount, along in np.broadcast(shift, normalize_axis_tuple(axis, a.ndim, allow_duplicate=True)):
+            shifts[along] += int(amount)
+    return apply(_ROLL, (tuple(shifts),), a)
 
 
-def reversing(axes: Sequence[int], ndim: int) -> tuple:
-    return (*(slice(None, None, -1 if axis in axes else 1) for axis in range(ndim)), ...)
+@operation(np.flip, runs=INDEX)
+def flip(m: ShardedArray, axis: AxisLike = None) -> ShardedArray:
+    return flipped(m, range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim))
 
 
-def flipped(x: ShardedArray, axes: Sequence[int]) -> ShardedArray:
-    """May share x's memory."""
-    source = layout_of(x)
-    maps = tuple((Segment(0, n, n - 1, -1),) if axis in axes else unmoved(n) for axis, n in enumerate(x.shape))
-    if is_local(source, source, maps):
-        return ShardedArray(x._mesh, source, x._block[reversing(axes, x.ndim)])
-    target = source.with_cuts({axis: [x.shape[axis] - cut for cut in source.cuts[axis][::-1]] for axis in axes})
-    return ShardedArray(x._mesh, target, move_mapped(x._mesh, x._block, source, target, maps))
-
-
-@operation(np.flip, rule="planned move")
-def flip(m: ShardedArray, axis: Any = None) -> ShardedArray:
-    axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)
-    return as_snapshot(m, flipped(m, axes), ghost_of(m)[reversing(axes, m.ndim)])
-
-
-@operation(np.diff)
+@operation(np.diff, guarantee="device")
 def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> ShardedArray:
     if n == 0:
         return a
     if n < 0:
         raise ValueError(f"order must be non-negative but got {n}")
-    mesh = all_sharded(a, *(each for each in (prepend, append) if each is not None))[0]._mesh
+    mesh = all_sharded(a, *(each for each in (prepend, append) if each is not None))[0].mesh
     a = as_sharded(mesh, a)
     if not a.ndim:
         raise ValueError("diff requires input that is at least one dimensional")

@@ -3,51 +3,43 @@
 from __future__ import annotations
 
 import operator
-from functools import lru_cache
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from operator import itemgetter
+from types import EllipsisType
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from ..core.array import ShardedArray
-from ..core.views import as_snapshot, as_view, ghost_of
-from ..engine.moves import layout_of, move
-from ..engine.operands import as_assigned, as_element, as_sharded
+from ..core.forms import Form
+from ..core.operands import as_assigned, as_element
+from ..core.types import ArrayLike
+from ..engine.plans import apply
+from ..engine.steps import Moving, Reshaping, Step
+from ..engine.views import Assign, Assignment, View, Viewing
 from ..rules import Layout
+from ..rules.planner import Segment, is_local, unmoved
 from ..rules.reshaping import sliced
-from .axes import expand_dims, with_ndim
-from .shaping import reshape
-from .shifting import flipped
-from .ufuncs import copyto
+from .writing import WRITE
+
+#: A slice as its start, stop and step, since that can be hashed.
+Ends = tuple[int | None, int | None, int | None]
+BasicKey = tuple[int | Ends | EllipsisType | None, ...]
+Entry = TypeVar("Entry")
+
+WHOLE: Ends = (None, None, None)
+REVERSED: Ends = (None, None, -1)
 
 
-class _Selection(NamedTuple):
-    """An index as a true view with all of the array's axes, then flips, then dropped and new axes."""
-
-    layout: Layout
-    local_key: tuple
-    global_key: tuple
-    flips: tuple[int, ...]
-    #: For each axis of the result, the view's axis, or None.
-    axes: tuple[int | None, ...]
-    dropped: tuple[int, ...]
-    #: The layout from which the result is a local reshape, and the result's.
-    gathered: Layout
-    output: Layout
+def ends_of(part: slice) -> Ends:
+    start, stop, step = part.start, part.stop, part.step
+    if (start is None or type(start) is int) and (stop is None or type(stop) is int) and step is None:
+        return start, stop, None
+    # Nothing that equals an integer without being one may share its plan.
+    return tuple(None if end is None else operator.index(end) for end in (start, stop, step))
 
 
-def _frozen(key: tuple) -> tuple:
-    """Hashable, and with nothing that equals an integer without being one."""
-    return tuple(
-        [
-            tuple([end if end is None else operator.index(end) for end in (each.start, each.stop, each.step)])
-            if type(each) is slice
-            else each
-            for each in key
-        ]
-    )
-
-
-def spelled_out(key: tuple, ndim: int, indexed: int) -> list[Any]:
+def spelled_out(key: Sequence[Entry], ndim: int, indexed: int) -> list[Entry | Ends]:
     """With slices in the place of `...` and at the end, for a key that indexes so many axes itself."""
     places = [place for place, each in enumerate(key) if each is Ellipsis]
     if len(places) > 1:
@@ -55,7 +47,7 @@ def spelled_out(key: tuple, ndim: int, indexed: int) -> list[Any]:
     if indexed > ndim:
         raise IndexError(f"too many indices for array: array is {ndim}-dimensional, but {indexed} were indexed")
     place = places[0] if places else len(key)
-    return [*key[:place], *[slice(None)] * (ndim - indexed), *key[place + 1 :]]
+    return [*key[:place], *[WHOLE] * (ndim - indexed), *key[place + 1 :]]
 
 
 def check_index(index: int, shape: tuple[int, ...], axis: int) -> None:
@@ -63,95 +55,153 @@ def check_index(index: int, shape: tuple[int, ...], axis: int) -> None:
         raise IndexError(f"index {index} is out of bounds for axis {axis} with size {shape[axis]}")
 
 
-def _as_slice(chosen: range, first: int = 0) -> slice:
-    return slice(chosen.start - first, chosen.stop - first, chosen.step) if chosen else slice(0, 0)
+class _Selection(NamedTuple):
+    """A key as a rising range for each axis, then flips, then dropped and new axes."""
+
+    ranges: list[range]
+    flips: list[int]
+    #: For each axis of the result, the array's axis, or None.
+    axes: list[int | None]
+
+    @property
+    def dropped(self) -> list[int]:
+        return [axis for axis in range(len(self.ranges)) if axis not in self.axes]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(1 if axis is None else len(self.ranges[axis]) for axis in self.axes)
+
+    def key_for(self, ranges: Sequence[range]) -> tuple[int | slice | EllipsisType | None, ...]:
+        """NumPy's key that does the same with other ranges, such as a block's."""
+        entries: list[int | slice | None] = []
+        for axis, chosen in enumerate(ranges):
+            if axis not in self.axes:
+                entries.append(chosen.start)
+            else:
+                entries.append(_as_slice(chosen[::-1] if axis in self.flips else chosen))
+        kept = [place for place, axis in enumerate(self.axes) if axis is not None]
+        for place in reversed(range(len(self.axes))):
+            if self.axes[place] is None:
+                following = next((self.axes[later] for later in kept if later > place), len(ranges))
+                entries.insert(following, None)
+        return (*entries, ...)
 
 
-@lru_cache(maxsize=4096)
-def _selection(layout: Layout, rank: int, frozen: tuple) -> _Selection:
-    ranges: list[range] = []
-    axes: list[int | None] = []
-    flips = []
-    for each in spelled_out(frozen, len(layout.shape), sum(each not in (None, ...) for each in frozen)):
+def _selection(shape: tuple[int, ...], key: BasicKey) -> _Selection:
+    found = _Selection([], [], [])
+    for each in spelled_out(key, len(shape), sum(each not in (None, ...) for each in key)):
+        axis = len(found.ranges)
         if each is None:
-            axes.append(None)
-            continue
-        axis, length = len(ranges), layout.shape[len(ranges)]
-        if isinstance(each, int):
-            check_index(each, layout.shape, axis)
-            ranges.append(range(each % length, each % length + 1))
-            continue
-        chosen = range(length)[each if isinstance(each, slice) else slice(*each)]
-        flips += [axis] * (chosen.step < 0)
-        ranges.append(chosen[::-1] if chosen.step < 0 else chosen)
-        axes.append(axis)
-    view = sliced(layout, ranges)
-    local_key = (
-        _as_slice(chosen[own], held.start) for chosen, own, held in zip(ranges, view.box(rank), layout.box(rank))
-    )
-    dropped = tuple(axis for axis in range(len(ranges)) if axis not in axes)
-    keys = (*local_key, ...), (*map(_as_slice, ranges), ...)
-    return _Selection(view, *keys, tuple(flips), tuple(axes), dropped, view.unsharded(dropped), view.with_axes(axes))
+            found.axes.append(None)
+        elif isinstance(each, int):
+            check_index(each, shape, axis)
+            found.ranges.append(range(each % shape[axis], each % shape[axis] + 1))
+        else:
+            chosen = range(shape[axis])[slice(*each)]
+            if chosen.step < 0:
+                found.flips.append(axis)
+            found.ranges.append(chosen[::-1] if chosen.step < 0 else chosen)
+            found.axes.append(axis)
+    return found
 
 
-def _view(x: ShardedArray, selection: _Selection) -> ShardedArray:
-    view = ShardedArray(x._mesh, selection.layout, x._block[selection.local_key])
-    return as_view(x, view, ghost_of(x)[selection.global_key])
+def _as_slice(chosen: range) -> slice:
+    return slice(chosen.start, chosen.stop if chosen.stop >= 0 else None, chosen.step) if chosen else slice(0, 0)
 
 
-def _with_new_axes(view: ShardedArray, selection: _Selection) -> ShardedArray:
-    if None not in selection.axes:
-        return view
-    return expand_dims(view, [axis for axis, source in enumerate(selection.axes) if source is None])
+def _own_ranges(form: Form, ranges: Sequence[range]) -> tuple[Layout, list[range]]:
+    """The layout in which each chosen element stays on its rank, and where this rank's are in its block."""
+    layout, own = sliced(form.layout, ranges), []
+    for chosen, part, held in zip(ranges, layout.box(form.rank), form.box):
+        own.append(range(chosen[part].start - held.start, chosen[part].stop - held.start, chosen.step))
+    return layout, own
 
 
-def forward_view(x: ShardedArray, key: tuple) -> tuple[ShardedArray, list[int]]:
-    """For a key with no integers: a true view of its elements, and the axes on which they are in reverse."""
-    selection = _selection(layout_of(x), x._mesh.rank, _frozen(key))
-    return _with_new_axes(_view(x, selection), selection), [selection.axes.index(axis) for axis in selection.flips]
+def _window(form: Form, ranges: Sequence[range]) -> Viewing:
+    layout, own = _own_ranges(form, ranges)
+    return Viewing(form.ghost[*map(_as_slice, ranges), ...], layout, itemgetter((*map(_as_slice, own), ...)))
 
 
-def select(x: ShardedArray, key: tuple) -> ShardedArray:
-    mesh = x._mesh
-    selection = _selection(layout_of(x), mesh.rank, _frozen(key))
-    view = _view(x, selection)
-    is_scalar = not selection.axes and Ellipsis not in key
-    view._is_result = False
-    if not (selection.flips or selection.dropped or is_scalar):
-        return _with_new_axes(view, selection)
-    gathered, output = selection.gathered, selection.output
+def _flipping(form: Form, layout: Layout, axes: Sequence[int]) -> tuple[Layout, Step]:
+    maps = tuple((Segment(0, n, n - 1, -1),) if axis in axes else unmoved(n) for axis, n in enumerate(layout.shape))
+    target = layout
+    if not is_local(layout, layout, maps):
+        target = layout.with_cuts(
+            {axis: [layout.shape[axis] - cut for cut in layout.cuts[axis][::-1]] for axis in axes}
+        )
+    return target, Moving(form, layout, target, maps)
+
+
+def _indexing(form: Form, key: BasicKey) -> Viewing:
+    selection = _selection(form.shape, key)
+    (layout, own), dropped = _own_ranges(form, selection.ranges), selection.dropped
+    ghost, is_scalar = form.ghost[selection.key_for(selection.ranges)], not selection.axes and ... not in key
+    if all(len(layout.cuts[axis]) == 2 for axis in (*selection.flips, *dropped)):
+        return Viewing(ghost, layout.with_axes(selection.axes), itemgetter(selection.key_for(own)), (), is_scalar)
+    steps: list[Step] = []
     if selection.flips:
-        view = flipped(view, selection.flips)
-        gathered, output = view._layout.unsharded(selection.dropped), view._layout.with_axes(selection.axes)
-    block = move(mesh, view._block, view._layout, gathered, copy=is_scalar)
-    result = ShardedArray(mesh, output, block.reshape(output.block_shape(mesh.rank)))
-    return result if is_scalar else as_snapshot(x, result, ghost_of(x)[key if Ellipsis in key else (*key, ...)], key)
+        layout, flipping = _flipping(form, layout, selection.flips)
+        steps.append(flipping)
+    gathered, output = layout.unsharded(dropped), layout.with_axes(selection.axes)
+    steps += [Moving(form, layout, gathered), Reshaping(form, gathered, output)]
+    return Viewing(ghost, output, itemgetter((*map(_as_slice, own), ...)), steps, is_scalar)
 
 
-def fitted(value: Any, x: ShardedArray, shape: tuple[int, ...]) -> ShardedArray:
-    """A value to be assigned to a part of `x` that has `shape`, with as many axes."""
-    value = as_sharded(x._mesh, as_assigned(value, x.dtype))
-    given = value.shape
-    if (extra := len(given) - len(shape)) > 0 and set(given[:extra]) == {1}:
-        value = reshape(value, given[extra:])
-    if value.ndim > len(shape) or any(own not in (1, wanted) for own, wanted in zip(given[::-1], shape[::-1])):
+INDEX = View("x[key]", _indexing, rule="view, planned move or routing")
+
+
+def flipped(x: ShardedArray, axes: Sequence[int]) -> ShardedArray:
+    return apply(INDEX, ((*(REVERSED if axis in axes else WHOLE for axis in range(x.ndim)), ...),), x)
+
+
+def forward_view(x: ShardedArray, key: BasicKey) -> tuple[ShardedArray, list[int]]:
+    """For a key with no integers: a view of its elements that moves none, and the axes on which they are in reverse."""
+    if key.count(WHOLE) == len(key):
+        return x, []
+    selection = _selection(x.shape, key)
+    rising = (None if axis is None else ends_of(_as_slice(selection.ranges[axis])) for axis in selection.axes)
+    return apply(INDEX, ((*rising, ...),), x), [selection.axes.index(axis) for axis in selection.flips]
+
+
+def extra_axes(given: tuple[int, ...], shape: tuple[int, ...]) -> int:
+    """How many leading axes of length 1 a value loses, to be assigned to a place of `shape`."""
+    extra = max(len(given) - len(shape), 0)
+    if set(given[:extra]) - {1} or any(own not in (1, wanted) for own, wanted in zip(given[::-1], shape[::-1])):
         raise ValueError(f"could not broadcast input array from shape {given} into shape {shape}")
-    return with_ndim(value, len(shape))
+    return extra
 
 
-def assign_selection(x: ShardedArray, key: tuple, value: Any) -> None:
-    selection = _selection(layout_of(x), x._mesh.rank, _frozen(key))
-    view = _view(x, selection)
-    is_element = not selection.axes and Ellipsis not in key
-    if isinstance(value, int | float | complex | np.generic) or (is_element and isinstance(value, list | tuple)):
-        value = as_element(value, x.dtype)
-    else:
-        # Only an array may have more axes than its place, and only if that is not one element.
-        if (is_element or isinstance(value, list | tuple)) and np.ndim(value) > len(selection.axes):
-            raise ValueError("setting an array element with a sequence")
-        value = fitted(value, x, selection.output.shape)
-        if None in selection.axes:
-            value = reshape(value, [n for n, axis in zip(value.shape, selection.axes) if axis is not None])
-        value = expand_dims(value, selection.dropped) if selection.dropped else value
-        value = flipped(value, selection.flips) if selection.flips else value
-    copyto(view, value, "unsafe")
+def _assigning(target: Form, value: Form, key: BasicKey, is_sequence: bool) -> Assignment:
+    selection = _selection(target.shape, key)
+    # Only an array may have more axes than its place, and only if that is not one element.
+    if value.ndim > len(selection.axes) and (is_sequence or not (selection.axes or ... in key)):
+        raise ValueError("setting an array element with a sequence")
+    arranging: list[int | Ends | None] = [0] * extra_axes(value.shape, selection.shape)
+    last = None
+    for axis in selection.axes[max(len(selection.axes) - value.ndim, 0) :]:
+        if axis is None:
+            arranging.append(0)
+            continue
+        arranging += [] if last is None else [None] * (axis - last - 1)
+        arranging.append(REVERSED if axis in selection.flips else WHOLE)
+        last = axis
+    arranging += [] if last is None else [None] * (target.ndim - last - 1)
+    window = _window(target, selection.ranges)
+    if arranging.count(WHOLE) == len(arranging):
+        return Assignment(window)
+    return Assignment(window, _indexing(value, (*arranging, ...)))
+
+
+ASSIGN = Assign("x[key] = value", _assigning, WRITE)
+
+
+def assign_selection(x: ShardedArray, key: BasicKey, value: ArrayLike) -> None:
+    is_sequence = False
+    if type(value) is not ShardedArray:
+        is_sequence = isinstance(value, list | tuple)
+        is_element = is_sequence and len(key) == x.ndim and all(type(each) is int for each in key)
+        if is_element or isinstance(value, int | float | complex | np.generic):
+            value = as_element(value, x.dtype)
+        else:
+            value = as_assigned(value, x.dtype)
+    apply(ASSIGN, (key, is_sequence), x, value)

@@ -8,23 +8,40 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from ..core.array import ShardedArray
-from ..core.pending import resolve
-from ..engine.operands import all_sharded, as_sharded
-from ..engine.reduces import checked_axes, exact_sum
+from ..core.operands import all_sharded, as_sharded
+from ..core.pending import resolve_together
+from ..core.types import ArrayLike
+from ..engine.reduces import checked_axes
 from ..engine.specs import operation
 from ..kernels.reduce import terms
 from .axes import expand_dims, parts_of, squeeze
 from .creation import full_like
 from .elementwise import where as choose
 from .products import contract
-from .reductions import counted, mean, mean_dtype, nanmean, numbers_in, result_dtype, sum_, with_mask
-from .ufuncs import written_to
+from .reductions import NUMBERS, counted, mean, mean_dtype, nanmean, numbers_in, result_dtype, sum_, with_mask
+from .summing import exact_sum, sum_of
+from .writing import written_to
+
+_DEVIATIONS = sum_of("var", lambda dtype: terms.of_floats(terms.squared_deviation, dtype, 2, narrow=False))
+_DEVIATIONS_OF_NUMBERS = sum_of(
+    "nanvar", lambda dtype: terms.of_floats(terms.squared_deviation_unless_nan, dtype, 2, narrow=False)
+)
+_WEIGHTED_NUMBERS = sum_of("nanaverage", terms.products_unless_nan)
+_WEIGHTS_OF_NUMBERS = sum_of("the weights' sum", lambda dtype: terms.of_floats(terms.weight_unless_nan, dtype, 2))
 
 
 def _variance(
-    a: Any, axis: Any, dtype: Any, out: Any, ddof: Any, keepdims: bool, skips_nan: bool, *,
-    where: Any = True, mean: Any = None, correction: Any = None,
-) -> ShardedArray:  # fmt: skip
+    a: Any,
+    axis: Any,
+    dtype: Any,
+    out: Any,
+    ddof: Any,
+    keepdims: bool,
+    skips_nan: bool,
+    where: ArrayLike,
+    mean: ArrayLike | None,
+    correction: float | None,
+) -> ShardedArray:
     """The exact sum of `(a - mean)**2`, each rounded as NumPy rounds it, over `n - ddof`."""
     if correction is not None and ddof:
         raise ValueError("ddof and correction can't be provided simultaneously.")
@@ -40,10 +57,10 @@ def _variance(
     mask = numbers_in(a, mask) if skips_nan else mask
     count = counted(a, mask, axes, keepdims)
     if mean is not None:
-        centre = as_sharded(a._mesh, mean).astype(working, copy=False)
+        centre = as_sharded(a.mesh, mean).astype(working, copy=False)
     elif fused:
         divisor = count if keepdims else expand_dims(count, axes)
-        centre = exact_sum("mean", terms.of_floats(terms.unless_nan, a.dtype), working, axes, True, a, divisor=divisor)
+        centre = exact_sum(NUMBERS, a.dtype, working, axes, True, a, divisor=divisor)
     else:
         centre = np.mean(a, axes, working, keepdims=True, where=mask)
     if mask is not True and not fused:
@@ -55,14 +72,16 @@ def _variance(
     divisor = freedom if is_whole else None
     if is_whole and may_be_infinite:
         divisor = np.maximum(freedom, 1) if type(count) is ShardedArray else 1
-    value = terms.squared_deviation_unless_nan if fused else terms.squared_deviation
-    term, real = terms.of_floats(value, np.finfo(working).dtype, 2, narrow=False), np.finfo(asked).dtype
+    summing = _DEVIATIONS_OF_NUMBERS if fused else _DEVIATIONS
+    source, real = np.finfo(working).dtype, np.finfo(asked).dtype
     if a.dtype.kind == "c":
         divisor = expand_dims(divisor, a.ndim) if keepdims and type(divisor) is ShardedArray else divisor
-        total = exact_sum("var", term, real, (*axes, a.ndim), keepdims, parts_of(a), parts_of(centre), divisor=divisor)
+        total = exact_sum(
+            summing, source, real, (*axes, a.ndim), keepdims, parts_of(a), parts_of(centre), divisor=divisor
+        )
         total = squeeze(total, -1) if keepdims else total
     else:
-        total = exact_sum("var", term, real, axes, keepdims, a, centre, divisor=divisor)
+        total = exact_sum(summing, source, real, axes, keepdims, a, centre, divisor=divisor)
     if is_whole and not may_be_infinite:
         return total
     kept = 1 if is_whole else freedom
@@ -70,32 +89,68 @@ def _variance(
         return (total / np.where(freedom > 0, kept, 0.0 if may_be_infinite else np.nan)).astype(real)
 
 
-@operation(np.var)
+@operation(np.var, guarantee="device", method="var")
 def var(
-    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, ddof: Any = 0, keepdims: bool = False, **options: Any
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: Any = 0,
+    keepdims: bool = False,
+    *,
+    where: ArrayLike = True,
+    mean: ArrayLike | None = None,
+    correction: float | None = None,
 ) -> ShardedArray:
-    return written_to(out, _variance(a, axis, dtype, out, ddof, keepdims, False, **options))
+    return written_to(out, _variance(a, axis, dtype, out, ddof, keepdims, False, where, mean, correction))
 
 
-@operation(np.nanvar)
+@operation(np.nanvar, guarantee="device")
 def nanvar(
-    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, ddof: Any = 0, keepdims: bool = False, **options: Any
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: Any = 0,
+    keepdims: bool = False,
+    *,
+    where: ArrayLike = True,
+    mean: ArrayLike | None = None,
+    correction: float | None = None,
 ) -> ShardedArray:
-    return written_to(out, _variance(a, axis, dtype, out, ddof, keepdims, True, **options))
+    return written_to(out, _variance(a, axis, dtype, out, ddof, keepdims, True, where, mean, correction))
 
 
-@operation(np.std)
+@operation(np.std, guarantee="device", method="std")
 def std(
-    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, ddof: Any = 0, keepdims: bool = False, **options: Any
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: Any = 0,
+    keepdims: bool = False,
+    *,
+    where: ArrayLike = True,
+    mean: ArrayLike | None = None,
+    correction: float | None = None,
 ) -> ShardedArray:
-    return written_to(out, np.sqrt(_variance(a, axis, dtype, out, ddof, keepdims, False, **options)))
+    return written_to(out, np.sqrt(_variance(a, axis, dtype, out, ddof, keepdims, False, where, mean, correction)))
 
 
-@operation(np.nanstd)
+@operation(np.nanstd, guarantee="device")
 def nanstd(
-    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, ddof: Any = 0, keepdims: bool = False, **options: Any
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: Any = 0,
+    keepdims: bool = False,
+    *,
+    where: ArrayLike = True,
+    mean: ArrayLike | None = None,
+    correction: float | None = None,
 ) -> ShardedArray:
-    return written_to(out, np.sqrt(_variance(a, axis, dtype, out, ddof, keepdims, True, **options)))
+    return written_to(out, np.sqrt(_variance(a, axis, dtype, out, ddof, keepdims, True, where, mean, correction)))
 
 
 def _aligned_weights(a: ShardedArray, weights: ShardedArray, axis: Any) -> ShardedArray:
@@ -112,7 +167,7 @@ def _average_dtype(a: ShardedArray, weights: ShardedArray) -> np.dtype:
     return np.result_type(mean_dtype(a.dtype), weights.dtype)
 
 
-@operation(np.average, waits=True)
+@operation(np.average, guarantee="device", waits=True)
 def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False) -> Any:
     """`sum(a * weights) / sum(weights)`: both sums are exact and rounded once, then divided."""
     if weights is None:
@@ -126,14 +181,15 @@ def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = Fals
     if weights.shape != a.shape:
         weights = _aligned_weights(a, weights, axis)
     axes, dtype = checked_axes(axis, a.ndim), _average_dtype(a, weights)
-    weighted, total = resolve(contract(a, weights, axes, keepdims, dtype), sum_(weights, axes, dtype, None, keepdims))
+    weighted, total = contract(a, weights, axes, keepdims, dtype), sum_(weights, axes, dtype, None, keepdims)
+    resolve_together([weighted, total])
     if not total.all():
         raise ZeroDivisionError("Weights sum to zero, can't be normalized")
     result = weighted / total
     return (result, np.full_like(result, total)) if returned else result
 
 
-@operation()
+@operation(guarantee="device")
 def nanaverage(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> ShardedArray:
     """A weighted mean of the elements of `a` that are not NaN; NaN where there are none.
 
@@ -151,12 +207,11 @@ def nanaverage(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool 
         a, weights = (choose(a == a, each, 0) for each in (a, weights))
         weighted = contract(a, weights, axes, keepdims, dtype)
         return weighted / sum_(weights, axes, dtype, None, keepdims)
-    weighted = exact_sum("nanaverage", terms.products_unless_nan(dtype), dtype, axes, keepdims, a, weights)
-    counting = terms.of_floats(terms.weight_unless_nan, dtype, 2)
-    return weighted / exact_sum("the weights' sum", counting, dtype, axes, keepdims, a, weights)
+    weighted = exact_sum(_WEIGHTED_NUMBERS, dtype, dtype, axes, keepdims, a, weights)
+    return weighted / exact_sum(_WEIGHTS_OF_NUMBERS, dtype, dtype, axes, keepdims, a, weights)
 
 
-@operation()
+@operation(guarantee="device")
 def reduction_grad(op: str, x: ShardedArray, out_grad: Any, axis: Any = None, keepdims: bool = False) -> ShardedArray:
     """The gradient of `x.sum`, `x.mean`, `x.max` or `x.min`, in x's layout. Equal extremes share theirs evenly."""
     if op not in ("sum", "mean", "max", "min"):

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from functools import update_wrapper
+from functools import cache, update_wrapper
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from ..core.array import ShardedArray
-from ..engine.operands import as_operand, block_in, blocks_for, checked_out, inferred, mesh_of
-from ..engine.reduces import checked_axes, plan_reduction, run
+from ..core.operands import Opaque, as_operand, checked_out
+from ..core.types import ArrayLike, AxisLike, Operand
+from ..engine.maps import Into, Local, Map
+from ..engine.plans import Site, apply
+from ..engine.reduces import Contract, Reduction, checked_axes, over_axes, spanned
 from ..engine.specs import operation
-from ..kernels.backend.devices import Array, module_of, on_gpu, to_module
+from ..kernels.backend.devices import CPU, Array, Backend, backend_of
+from ..kernels.backend.shapes import Axes, Box
 from ..kernels.frontend.expressions import WrappedFunction
 from ..kernels.frontend.sources import remember_sources
 from ..kernels.frontend.translation import Translation, Translator
-from ..kernels.frontend.values import Type
 from ..kernels.loops.casts import as_loop_operand
 from ..kernels.loops.mapping import Counter
 from ..kernels.math.ufuncs import common_shape, run_function
@@ -31,16 +34,66 @@ from ..rules import catalog
 _UNREAD = np.int64(0)
 
 
-def _inputs(blocks: Sequence[Any], types: Sequence[Type], outs: Sequence[Array] = ()) -> list[Any]:
-    inputs: list[Any] = []
-    for block, own in zip(blocks, types):
+def _inputs(
+    translation: Translation, whole: tuple[int, ...], box: Box, blocks: Sequence[Array], outs: Sequence[Array] = ()
+) -> list[object]:
+    """The compiled function's operands, for the `box` of results of shape `whole`."""
+    inputs: list[object] = [Counter.of_box(whole, box) if translation.uses_index else _UNREAD]
+    for block, own in zip(blocks, translation.types):
         if own.literal:
             inputs.append(_UNREAD)
-        elif type(block) is Key:
-            inputs.append(block)
+        elif type(block) is Opaque:
+            inputs.append(block.value)
         else:
             inputs.append(as_loop_operand(block, own.dtype, outs))
     return inputs
+
+
+def _computing(translation: Translation, backend: Backend, whole: tuple[int, ...], box: Box) -> Callable[..., object]:
+    shape = tuple(part.stop - part.start for part in box)
+
+    def compute(*blocks: Array, out: Sequence[Array] = ()) -> object:
+        inputs = _inputs(translation, whole, box, blocks, out)
+        return run_function(translation.function, translation.dtypes, backend.xp, inputs, shape, out)
+
+    return compute
+
+
+def _mapping(site: Site, translation: Translation) -> Local:
+    return Local(
+        _computing(translation, site.backend, site.output.shape, site.output.box(site.rank)), translation.dtypes
+    )
+
+
+def _summing(site: Site, axes: Axes, keepdims: bool, translation: Translation) -> Reduction:
+    (dtype,), layout = translation.dtypes, spanned(site)
+    summing = reducer_for("sum", dtype, sum_dtype(dtype), axes)
+    reducer = SummedMap(summing, translation.function, dtype, layout.block_shape(site.rank), site.backend.xp)
+    # Its terms are never all in memory, so they are never sent in place of its tallies.
+    reducer.full_bytes, reducer.usual_bytes = summing.full_bytes, 0
+    return Reduction(
+        reducer, lambda blocks: (reducer, _inputs(translation, layout.shape, layout.box(site.rank), blocks))
+    )
+
+
+_KERNEL = Map("kernel", _mapping, guarantee="device")
+_KERNEL_SUM = Contract(
+    "kernel.sum", _summing, rule=over_axes("sum"), shown_rule=catalog.reduction("sum", (2, 2), (0,)), guarantee="device"
+)
+
+
+@cache
+def _kernel_into(outs: int) -> Into:
+    return Into(_KERNEL, outs)
+
+
+def _on_plain_arrays(translation: Translation, operands: Sequence[Operand | Opaque], outs: Sequence[Array]) -> object:
+    backend = next((backend_of(each) for each in [*outs, *operands] if backend_of(each) is not CPU), CPU)
+    shape = common_shape([*operands, *outs])
+    if any(each.shape != shape or backend_of(each) is not backend for each in outs):
+        raise ValueError(f"out must have shape {shape}, and be on the operands' device")
+    blocks = [backend.adopt(each) if type(each) is np.ndarray else each for each in operands]
+    return _computing(translation, backend, shape, tuple(slice(0, length) for length in shape))(*blocks, out=outs)
 
 
 class FusedKernel(WrappedFunction):
@@ -53,71 +106,44 @@ class FusedKernel(WrappedFunction):
         self.scalar_function, self._translator = function, Translator(function)
         remember_sources(function)
 
-    def _prepared(self, arguments: tuple, named: dict[str, Any]) -> tuple[list[Any], Translation]:
+    def _prepared(
+        self, arguments: tuple[ArrayLike | Key, ...], named: dict[str, ArrayLike | Key]
+    ) -> tuple[list[Operand | Opaque], Translation]:
         function = self._translator.function
         if named or len(arguments) != function.__code__.co_argcount:
             bound = inspect.signature(function, follow_wrapped=False).bind(*arguments, **named)
             bound.apply_defaults()
             arguments = bound.args
         operands = [each if type(each) is Key else as_operand(each) for each in arguments]
-        return operands, self._translator.translation_for(operands)
+        translation = self._translator.translation_for(operands)
+        return [Opaque(each, hash(each)) if type(each) is Key else each for each in operands], translation
 
-    @operation(rule=catalog.elementwise(2), name="kernel")
-    def __call__(self, *arguments: Any, out: Any = None, **named: Any) -> Any:
-        operands, (function, dtypes, uses_index, types) = self._prepared(arguments, named)
-        outs = list(out if isinstance(out, tuple) else [out] * (out is not None))
+    @operation(runs=_KERNEL, name="kernel")
+    def __call__(self, *arguments: ArrayLike | Key, out: Any = None, **named: ArrayLike | Key) -> Any:
+        operands, translation = self._prepared(arguments, named)
+        outs, dtypes = [] if out is None else list(out if isinstance(out, tuple) else [out]), translation.dtypes
         if outs and (
             len(outs) != len(dtypes) or not all(np.can_cast(a, b.dtype, "same_kind") for a, b in zip(dtypes, outs))
         ):
             raise TypeError(f"out must be able to hold results of {', '.join(map(str, dtypes))}")
         if ShardedArray not in map(type, [*operands, *outs]):
-            xp = next((module_of(each) for each in [*outs, *operands] if on_gpu(each)), np)
-            shape = whole = common_shape([*operands, *outs])
-            if any(each.shape != shape or module_of(each) is not xp for each in outs):
-                raise ValueError(f"out must have shape {shape}, and be on the operands' device")
-            blocks = [to_module(each, xp) if type(each) is np.ndarray else each for each in operands]
-            box, targets, layout = tuple(slice(0, length) for length in shape), outs, None
+            computed = _on_plain_arrays(translation, operands, outs)
+        elif outs:
+            computed = apply(_kernel_into(len(outs)), (translation,), *operands, *map(checked_out, outs))
         else:
-            mesh = mesh_of([*operands, *outs])
-            if outs:
-                blocks = blocks_for(checked_out(outs[0]), operands)
-                for other in outs[1:]:
-                    blocks_for(checked_out(other), [])
-                layout, targets = outs[0]._layout, [each._block for each in outs]
-                if any(each._layout is not layout for each in outs):
-                    raise ValueError("all of out must have one shape and layout: make them with like=")
-            else:
-                layouts, layout = inferred(catalog.elementwise(len(operands)), mesh, operands)
-                blocks, targets = [block_in(mesh, *each) for each in zip(operands, layouts)], []
-            xp, whole, box, shape = mesh._xp, layout.shape, layout.box(mesh.rank), layout.block_shape(mesh.rank)
-        inputs = [Counter.of_box(whole, box) if uses_index else _UNREAD, *_inputs(blocks, types, targets)]
-        computed = run_function(function, dtypes, xp, inputs, shape, targets)
-        if outs or layout is None:
-            return out if outs else computed
-        return (
-            tuple(ShardedArray(mesh, layout, each) for each in computed)
-            if len(dtypes) > 1
-            else ShardedArray(mesh, layout, computed)
-        )
+            computed = apply(_KERNEL, (translation,), *operands)
+        return out if outs else computed
 
-    @operation(rule=catalog.reduction("sum", (2, 2), (0,)), name="kernel.sum")
-    def sum(self, *arguments: Any, axis: Any = None, keepdims: bool = False, **named: Any) -> ShardedArray:
+    @operation(runs=_KERNEL_SUM, name="kernel.sum")
+    def sum(
+        self, *arguments: ArrayLike | Key, axis: AxisLike = None, keepdims: bool = False, **named: ArrayLike | Key
+    ) -> ShardedArray:
         """The exact sum of the results, which are never all in memory."""
-        operands, (function, dtypes, uses_index, types) = self._prepared(arguments, named)
-        if len(dtypes) > 1:
+        operands, translation = self._prepared(arguments, named)
+        if len(translation.dtypes) > 1:
             raise TypeError("only a kernel with one result can be summed")
-        mesh, dtype = mesh_of(operands), dtypes[0]
-        layouts, layout = inferred(catalog.elementwise(len(operands)), mesh, operands)
-        summing = reducer_for("sum", dtype, sum_dtype(dtype), checked_axes(axis, len(layout.shape)))
-        plan = plan_reduction(
-            "kernel.sum", "sum", summing.axes, keepdims, (summing.full_bytes, 0), summing.dtype, mesh.rank, layout
-        )
-        blocks = [block_in(mesh, *each) for each in zip(operands, layouts)]
-        inputs = [
-            Counter.of_box(layout.shape, layout.box(mesh.rank)) if uses_index else _UNREAD,
-            *_inputs(blocks, types),
-        ]
-        return run(plan, SummedMap(summing, function, dtype, plan.block_shape, mesh._xp), mesh, inputs)
+        axes = checked_axes(axis, max(getattr(each, "ndim", 0) for each in operands))
+        return apply(_KERNEL_SUM, (axes, bool(keepdims), translation), *operands)
 
 
 def kernel(fn: Callable[..., Any]) -> FusedKernel:

@@ -10,9 +10,12 @@ from typing import Any
 import numpy as np
 
 from ..core.array import ShardedArray
-from ..engine.operands import Operand, as_operand
+from ..core.lineage import MANY_SAMPLES
+from ..core.mesh import group_of
+from ..core.operands import as_operand, block_of, lineage_of, token_of
+from ..core.types import Operand
 from ..engine.specs import operation
-from ..kernels.backend.devices import module_of, to_module
+from ..kernels.backend.devices import backend_for, backend_of
 from ..kernels.backend.formats import checked_dtype, loaded_as
 from ..kernels.backend.shapes import ceil_div
 from ..kernels.loops.casts import cast, contiguous
@@ -24,7 +27,7 @@ from ..kernels.random.samplers import Sampler
 from ..kernels.reduce.running_sums import exact_cumsum
 from ..ops.creation import checked_shape
 from ..ops.indexing import take
-from .stream import THREADS_PER_BLOCK, Stream
+from .stream import THREADS_PER_BLOCK, Stream, own_stream
 from .targets import Target
 
 _INT64, _UINT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.uint64), np.dtype(np.float64)
@@ -68,7 +71,7 @@ class Generator(Stream):
 
     def _key_for(self, target: Target, per_call: int, grid: int = 0) -> Key:
         if target.layout:
-            target.mesh._group.vouch_for(
+            group_of(target.mesh).vouch_for(
                 "a random draw with seed, grid and position", self._seed, self._grid, self._position
             )
         return self._advance(ceil_div(target.size, per_call), grid)
@@ -107,29 +110,32 @@ class Generator(Stream):
         dtype = _float_dtype(dtype)
         if out is None:
             return self._continuous(name, size, dtype, (), where, order)
-        if not isinstance(out, self._owner._xp.ndarray if self._owner else ShardedArray) or out.dtype != dtype:
+        if (
+            not isinstance(out, backend_for(self._owner.device).xp.ndarray if self._owner else ShardedArray)
+            or out.dtype != dtype
+        ):
             raise TypeError(f"out must be a {'plain' if self._owner else 'sharded'} array of dtype {dtype}")
         if size is not None and checked_shape(size) != out.shape:
             raise ValueError(f"size {size} must match out's shape {out.shape}")
         out[...] = self._continuous(name, out.shape, dtype, (), where if self._owner else {**where, "like": out}, order)
         return out
 
-    @operation(rule="none")
+    @operation(guarantee="device", moves="none")
     def random(
         self, size: Any = None, dtype: Any = np.float64, out: Any = None, *, order: str = "C", **where: Any
     ) -> Any:
         """Uniform in [0, 1). `order="strided"` gives the float32 stream of PyTorch's and Paddle's CUDA kernels."""
         return self._standard("uniform", size, dtype, out, where, order)
 
-    @operation(rule="none")
+    @operation(guarantee="device", moves="none")
     def standard_normal(self, size: Any = None, dtype: Any = np.float64, out: Any = None, **where: Any) -> Any:
         return self._standard("normal", size, dtype, out, where)
 
-    @operation(rule="none")
+    @operation(guarantee="device", moves="none")
     def standard_exponential(self, size: Any = None, dtype: Any = np.float64, *, out: Any = None, **where: Any) -> Any:
         return self._standard("exponential", size, dtype, out, where)
 
-    @operation(rule="none")
+    @operation(guarantee="device", moves="none")
     def uniform(
         self,
         low: Any = 0.0,
@@ -155,16 +161,16 @@ class Generator(Stream):
         _check(~(scale < 0), "scale < 0")
         return self._continuous(name, size, dtype, (loc, scale), where)
 
-    @operation(rule="none")
+    @operation(guarantee="device", moves="none")
     def normal(self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None, dtype: Any = np.float64, **where: Any) -> Any:
         """`loc + scale * standard_normal()`, each step rounded to `dtype`."""
         return self._scaled("normal", loc, scale, size, dtype, where)
 
-    @operation(rule="none")
+    @operation(guarantee="device", moves="none")
     def exponential(self, scale: Any = 1.0, size: Any = None, dtype: Any = np.float64, **where: Any) -> Any:
         return self._scaled("exponential", 0, scale, size, dtype, where)
 
-    @operation(rule="none")
+    @operation(guarantee="device", moves="none")
     def integers(
         self, low: Any, high: Any = None, size: Any = None, dtype: Any = np.int64, endpoint: bool = False, **where: Any
     ) -> Any:
@@ -196,7 +202,7 @@ class Generator(Stream):
             where,
         )
 
-    @operation(rule="none")
+    @operation(guarantee="device", moves="none")
     def bernoulli(self, p: Any = 0.5, size: Any = None, **where: Any) -> Any:
         """`random() < p`."""
         return self._sample(samplers.BERNOULLI, size, _probability(p), np.float64(0), where)
@@ -206,14 +212,14 @@ class Generator(Stream):
         blocks = target.blocks()
         return target.result(target.by_element(element, _INT64, self._key_for(target, 1), *blocks))
 
-    @operation(rule="none")
+    @operation(guarantee="device", moves="none")
     def poisson(self, lam: Any = 1.0, size: Any = None, **where: Any) -> Any:
         lam = _parameter(lam, _FLOAT64)
         _check(lam >= 0, "lam < 0 or lam is NaN")
         _check(lam <= _LARGEST_COUNT, "lam value too large: the limit is 2**52")
         return self._counts(discrete.poisson, size, (lam,), where)
 
-    @operation(rule="none")
+    @operation(guarantee="device", moves="none")
     def binomial(self, n: Any, p: Any, size: Any = None, **where: Any) -> Any:
         n = _parameter(n, _INT64)
         _check(n >= 0, "n < 0")
@@ -223,10 +229,11 @@ class Generator(Stream):
     def _shuffled(self, length: int, size: Any, where: dict[str, Any]) -> Any:
         """The first elements of a permutation."""
         target = Target(self._owner, size, (), **where)
+        target.depend_on(length)
         if target.size > length:
             raise ValueError("Cannot take a larger sample than population when replace is False")
         key = self._key_for(target, max(target.size, 1))
-        in_bulk = target.xp is np and target.size >= 4096
+        in_bulk = not target.backend.is_gpu and target.size >= 4096
         block = target.by_element(discrete.scrambled if in_bulk else discrete.permuted, _INT64, key, np.int64(length))
         if in_bulk:
             discrete.walk_into_range(key, block, length)
@@ -238,22 +245,22 @@ class Generator(Stream):
         if not np.ndim(population):
             return pick(operator.index(population), where)
         if type(population) is ShardedArray and not where and not self._owner:
-            where = {"mesh": population._mesh}
+            where = {"mesh": population.mesh}
         positions = pick(population.shape[np.lib.array_utils.normalize_axis_index(axis, population.ndim)], where)
         if type(positions) is ShardedArray:
             return take(population, positions, axis)
         if type(population) is ShardedArray:
             raise TypeError("positions that are one rank's own cannot pick from a sharded array")
-        return to_module(population, module_of(positions)).take(positions, axis)
+        return backend_of(positions).adopt(population).take(positions, axis)
 
-    @operation(rule="routing")
+    @operation(guarantee="device", moves="routing")
     def permutation(self, x: Any, axis: int = 0, **where: Any) -> Any:
         """A shuffled `arange(x)`, or a copy of an array shuffled along `axis`."""
         return self._from_population(
             x, axis, lambda length, where: self._shuffled(max(length, 0), max(length, 0), where), where
         )
 
-    @operation(rule="routing", waits=True)
+    @operation(guarantee="device", moves="routing", waits=True)
     def shuffle(self, x: Any, axis: int = 0) -> None:
         if type(x) is not ShardedArray and not self._owner:
             raise TypeError("shuffle needs a sharded array, or a per-rank stream: use `permutation` instead")
@@ -270,16 +277,18 @@ class Generator(Stream):
         _check(abs(sums[-1] - 1) <= tolerance, "Probabilities do not sum to 1")
         sums = sums / sums[-1]
         if type(p) is ShardedArray:
-            unit = self.random(size, **(where or {"mesh": p._mesh}))
+            unit = self.random(size, **(where or {"mesh": p.mesh}))
             found: Any = np.zeros_like(unit, _INT64)
             for step in (1 << level for level in reversed(range((length - 1).bit_length()))):
                 found += step * (take(sums, found + (step - 1), mode="clip") <= unit)
             return found
         target, sampler = Target(self._owner, size, (), **where), samplers.continuous("uniform", _FLOAT64, False)
         unit = target.by_call(sampler, self._key_for(target, 2), *[np.float64(0)] * 2)
-        return target.result(target.xp.asarray(target.xp.searchsorted(to_module(sums, target.xp), unit, "right")))
+        xp = target.backend.xp
+        target.depend_on(token_of(p, MANY_SAMPLES))
+        return target.result(xp.asarray(xp.searchsorted(target.backend.adopt(sums), unit, "right")))
 
-    @operation(rule="routing", waits=True)
+    @operation(guarantee="device", moves="routing", waits=True)
     def choice(self, a: Any, size: Any = None, replace: bool = True, p: Any = None, axis: int = 0, **where: Any) -> Any:
         def pick(length: int, where: dict[str, Any]) -> Any:
             if length <= 0 and (size is None or 0 not in checked_shape(size)):
@@ -295,7 +304,7 @@ class Generator(Stream):
 
         return self._from_population(a, axis, pick, where)
 
-    @operation(rule="none")
+    @operation(guarantee="device", moves="none")
     def dropout(self, x: Any, p: float, return_mask: bool = False) -> Any:
         """Zero where `random(dtype=np.float32) < p`, and `x * (1 / (1 - p))` elsewhere. The mask is True there."""
         x, p = as_operand(x), float(_probability(p))
@@ -303,7 +312,8 @@ class Generator(Stream):
             raise TypeError(f"dropout needs a {'plain' if self._owner else 'sharded'} array of floats")
         target = Target(self._owner, x.shape, (), like=None if self._owner else x)
         dtype, key = loaded_as(x.dtype), self._key_for(target, 4)
-        block = contiguous(to_module(x, target.xp) if self._owner else x._resolved_block(), dtype)
+        block = contiguous(target.backend.adopt(x) if self._owner else block_of(x), dtype)
+        target.depend_on(0 if self._owner else lineage_of(x), token_of(p))
         sampler, scale = samplers.dropout(dtype), dtype.type(1 / (1 - p) if p < 1 else 0)
         block = target.by_call(sampler, key, dtype.type(p), scale, x=block)
         result = target.result(block if dtype == x.dtype else cast(block, x.dtype))
@@ -312,15 +322,15 @@ class Generator(Stream):
         sampler = samplers.DROPOUT_MASK
         return result, target.result(target.by_call(sampler, key, *[np.float32(p)] * 2))
 
-    @operation(rule="none")
+    @operation(guarantee="device", moves="none")
     def key(self, size: Any) -> Key:
         """For `uniform_at` and its relatives, with indices below `size`. It moves on as a float64 draw would."""
         offer_to_cupy()
         return self._advance(ceil_div(prod(checked_shape(size)), 2))
 
-    @operation(rule="none")
+    @operation(guarantee="device", moves="none")
     def spawn(self, n_children: int) -> list[Generator]:
         """Independent generators, whose seeds are this one's next 64-bit words."""
         seeds = self.integers(1 << 64, size=n_children, dtype=_UINT64, at=np.arange(n_children))
         children = [Generator(seed, self._grid) for seed in seeds]
-        return [child._own_stream(self._owner) for child in children] if self._owner else children
+        return [own_stream(child, self._owner) for child in children] if self._owner else children

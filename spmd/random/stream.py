@@ -5,16 +5,15 @@ from __future__ import annotations
 import operator
 import struct
 from functools import lru_cache
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from ..core.guarantees import check_guarantee
-from ..core.mesh import Mesh
+from ..core.mesh import Mesh, checked_mesh
 from ..engine.specs import operation
 from ..kernels.backend.shapes import ceil_div
 from ..kernels.random.philox import Key
-from ..ops.creation import checked_mesh
 
 THREADS_PER_BLOCK = 256
 #: Of the stream that `docs/random.md` specifies.
@@ -23,6 +22,9 @@ VERSION = 1
 _LARGEST_GRID = 1 << 24
 # Its high half holds a domain, above 8 bits for the retries of a rejection sampler.
 _DOMAIN_SHIFT = 40
+
+
+AnyStream = TypeVar("AnyStream", bound="Stream")
 
 
 def _signed(word: int) -> int:
@@ -53,21 +55,15 @@ class Stream:
         owner = f", rank {self._owner.rank} only" if self._owner else ""
         return f"{type(self).__name__}(seed={self._seed}, grid={self._grid}, position={self._position}{owner})"
 
-    def _own_stream(self, mesh: Mesh) -> Self:
-        own = self._per_rank.setdefault(mesh.rank, type(self)(self._seed, self._grid))
-        own._owner, own._parent = mesh, self
-        return own
-
-    @operation(guarantee="run", rule="none", name="Generator.per_rank")
+    @operation(guarantee="run", moves="none", name="Generator.per_rank", is_opt_in=True)
     def per_rank(self, mesh: Mesh | None = None) -> Self:
         """This rank's own stream, which gives plain arrays. Its values change with the rank count.
 
         It overlaps no other rank's stream nor this generator's. A second call gives the same object.
         """
-        check_guarantee("a per_rank stream", "run", by_default="run")
         if self._owner:
             raise ValueError("this stream is already a rank's own")
-        return self._own_stream(checked_mesh(mesh))
+        return own_stream(self, checked_mesh(mesh))
 
     def _advance(self, calls: int, grid: int = 0) -> Key:
         """Where a draw of so many Philox calls starts. The stream moves past it."""
@@ -97,19 +93,31 @@ class Stream:
             self._per_rank = {}
         self._seed, self._grid, self._position = checked._seed, checked._grid, position
 
-    def _own_state(self) -> dict[str, int] | None:
-        return next((own.state for own in self._per_rank.values()), None)
 
-    @classmethod
-    def _restored(cls, state: dict[str, Any], mesh: Mesh) -> Self:
-        """From a checkpoint, in which `per_rank` lists each rank's own state."""
-        stream = cls(0)
-        stream.state = state
-        if (per_rank := state["per_rank"]) and len(per_rank) != mesh.size:
-            raise ValueError(
-                f"this checkpoint holds per-rank random streams for {len(per_rank)} ranks, which cannot go on with "
-                f"{mesh.size}: load it on {len(per_rank)} ranks"
-            )
-        if per_rank and per_rank[mesh.rank]:
-            stream._own_stream(mesh).state = per_rank[mesh.rank]
-        return stream
+def parent_of(stream: Stream) -> Stream:
+    """The stream that a rank's own has come from; otherwise itself."""
+    return stream._parent or stream
+
+
+def own_state(stream: Stream) -> dict[str, int] | None:
+    """That of this rank's own stream, if it has made one."""
+    return next((own.state for own in stream._per_rank.values()), None)
+
+
+def own_stream(stream: AnyStream, mesh: Mesh) -> AnyStream:
+    own = stream._per_rank.setdefault(mesh.rank, type(stream)(stream._seed, stream._grid))
+    own._owner, own._parent = mesh, stream
+    return own
+
+
+def restore(stream: AnyStream, state: dict[str, Any], mesh: Mesh) -> AnyStream:
+    """From a checkpoint, in which `per_rank` lists each rank's own state."""
+    stream.state = state
+    if (per_rank := state["per_rank"]) and len(per_rank) != mesh.size:
+        raise ValueError(
+            f"this checkpoint holds per-rank random streams for {len(per_rank)} ranks, which cannot go on with "
+            f"{mesh.size}: load it on {len(per_rank)} ranks"
+        )
+    if per_rank and per_rank[mesh.rank]:
+        own_stream(stream, mesh).state = per_rank[mesh.rank]
+    return stream

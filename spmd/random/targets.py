@@ -9,16 +9,19 @@ from typing import Any
 import numpy as np
 
 from ..core.array import ShardedArray
-from ..core.mesh import Mesh
-from ..engine.operands import Operand, blocks_in, inferred, mesh_of
-from ..kernels.backend.devices import Array, as_plain_operand, module_of, to_module
+from ..core.lineage import Token, text_token
+from ..core.mesh import Mesh, Placements
+from ..core.operands import form_on, layout_of, mesh_of, token_of
+from ..core.types import Operand
+from ..engine.alignment import blocks_in
+from ..kernels.backend.devices import CPU, Array, as_plain_operand, backend_for, backend_of
 from ..kernels.loops.casts import as_loop_operand
 from ..kernels.loops.mapping import Counter, run_map
 from ..kernels.random import draws
 from ..kernels.random.philox import Key
 from ..kernels.random.samplers import Sampler
-from ..ops.creation import Placements, checked_shape, created, new_layout
-from ..rules import Layout, catalog
+from ..ops.creation import checked_shape, created, new_layout
+from ..rules import Layout, catalog, infer
 
 
 def _checked_ids(ids: Any, count: int) -> Array:
@@ -45,7 +48,7 @@ class Target:
         like: Any = None,
         at: Any = None,
     ) -> None:
-        self._parameters, self._ids = parameters, None
+        self._parameters, self._ids, self._lineage = parameters, None, 0
         sharded = [each for each in parameters if type(each) is ShardedArray]
         shapes = [each.shape for each in parameters if getattr(each, "shape", ())]
         is_placed = not (mesh is None and placements is None and like is None and not sharded)
@@ -61,7 +64,7 @@ class Target:
         if owner or at is not None or self._is_scalar:
             self.shape = self._block_shape = checked_shape(size)
             self._box = tuple(slice(0, length) for length in self.shape)
-            self.xp = owner._xp if owner and not self._is_scalar else np
+            self.backend = backend_for(owner.device) if owner and not self._is_scalar else CPU
         else:
             self._place(size, mesh, placements, like, sharded)
         if at is not None:
@@ -78,9 +81,13 @@ class Target:
             mesh = mesh_of(sharded)
         self.mesh, self.layout = new_layout(size, mesh, placements, like)
         if sharded and placements is None and like is None:
-            theirs = inferred(catalog.elementwise(len(sharded)), self.mesh, sharded)[1]
+            theirs = infer(
+                catalog.elementwise(len(sharded)),
+                *map(layout_of, sharded),
+                itemsizes=tuple(each.itemsize for each in sharded),
+            ).output
             self.layout = theirs if theirs.shape == self.layout.shape != () else self.layout
-        self.shape, self.xp = self.layout.shape, self.mesh._xp
+        self.shape, self.backend = self.layout.shape, backend_for(self.mesh.device)
         self._box, self._block_shape = self.layout.box(self.mesh.rank), self.layout.block_shape(self.mesh.rank)
 
     def _choose(self, at: Any) -> None:
@@ -88,30 +95,36 @@ class Target:
         if type(at) is ShardedArray or not self.shape:
             raise TypeError("at= takes a plain array of this rank's own positions, along the first axis of size")
         ids = _checked_ids(at, self.shape[0])
-        self.xp, row = module_of(ids), self.shape[1:]
+        self.backend, row = backend_of(ids), self.shape[1:]
         self._block_shape = ids.shape + row
-        self._ids = (ids[..., None] * prod(row) + self.xp.arange(prod(row))).reshape(self._block_shape)
+        self._ids = (ids[..., None] * prod(row) + self.backend.xp.arange(prod(row))).reshape(self._block_shape)
 
     @property
     def size(self) -> int:
         return prod(self.shape)
 
+    def depend_on(self, *tokens: Token) -> None:
+        """Adds to the result's lineage."""
+        self._lineage = hash((self._lineage, *tokens))
+
     def blocks(self) -> list[Any]:
         """This rank's part of each parameter."""
         blocks = self._parameters
         if all([isinstance(each, np.generic) for each in blocks]):
+            self.depend_on(*map(token_of, blocks))
             return list(blocks)
         if self.layout:
-            mesh_of([ShardedArray(self.mesh, self.layout, None), *blocks])
-            blocks = blocks_in(self.mesh, self.layout.resolved(), blocks)
+            blocks, lineage = blocks_in(self.mesh, form_on(self.mesh, self.layout.resolved(), np.dtype(bool)), blocks)
+            self.depend_on(lineage)
         return [
-            each if np.isscalar(each) else as_loop_operand(to_module(each, self.xp), each.dtype.newbyteorder("="), ())
+            each if np.isscalar(each) else as_loop_operand(self.backend.adopt(each), each.dtype.newbyteorder("="), ())
             for each in blocks
         ]
 
     def by_element(self, element: Callable[..., Any], dtype: np.dtype, key: Key, *parameters: Any) -> Array:
-        block = self.xp.empty(self._block_shape, dtype)
+        block = self.backend.xp.empty(self._block_shape, dtype)
         positions = Counter.of_box(self.shape, self._box) if self._ids is None else self._ids
+        self.depend_on(text_token(element), hash(key))
         run_map(element, [block], [key, positions, *parameters])
         return block
 
@@ -120,9 +133,12 @@ class Target:
         dtype = sampler.dtype if sampler else np.dtype(np.float32)
         if self._ids is not None or not all([isinstance(each, np.generic) for each in parameters]):
             return self.by_element(sampler.element if sampler else draws.strided_element, dtype, key, *parameters)
-        block = self.xp.empty(self._block_shape, dtype)
+        block = self.backend.xp.empty(self._block_shape, dtype)
+        self.depend_on(text_token(sampler and sampler.element), hash(key))
         draws.fill(sampler, block, block if x is None else x, self.shape, self._box, key, *parameters)
         return block
 
     def result(self, block: Array) -> Any:
-        return created(self.mesh, self.layout, block) if self.layout else block.item() if self._is_scalar else block
+        if self.layout:
+            return created(self.mesh, self.layout, block, self._lineage)
+        return block.item() if self._is_scalar else block

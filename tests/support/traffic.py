@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 @contextmanager
 def traffic(mesh):
-    transport, sent = mesh._group._transport, SimpleNamespace(messages=0, bytes=0)
+    transport, sent = mesh._group.transport, SimpleNamespace(messages=0, bytes=0)
     swapping = patch.object(transport, "swap", wraps=transport.swap)
     with swapping as swap, patch.object(transport, "exchange", wraps=transport.exchange) as exchange:
         yield sent

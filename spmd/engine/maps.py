@@ -1,0 +1,288 @@
+"""Map: a local function of the operands' blocks, once those lie as its rule asks."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from ..collectives.entry import Guarantee
+from ..core.array import ShardedArray
+from ..core.forms import Form, numpys_order, order_of_a_copy
+from ..core.guarantees import check_guarantee
+from ..core.mesh import Mesh, group_of
+from ..core.operands import Opaque, form_on
+from ..core.views import note_write
+from ..kernels.backend.devices import Array, backend_of
+from ..kernels.backend.formats import checked_dtype
+from ..kernels.backend.shapes import Axes, Box
+from ..kernels.loops.mapping import sliced
+from ..rules import Inference, Layout, Rule, catalog, infer, infer_reverse, parse
+from .pending import pieces_of
+from .plans import Input, Operands, Options, Plan, Primitive, Site
+from .transfers import Fetch
+
+#: From here on it pays to work on a moved operand part by part, and to share a block among threads.
+LARGE_BLOCK = 1 << 17
+
+
+class Local(NamedTuple):
+    """A map's local function for one site, and what it gives."""
+
+    #: Called with the blocks and scalars. For a map that is applied into arrays, also with their blocks as `out`.
+    function: Callable[..., object]
+    #: Of its results. Without them the function is asked, and the ranks' answers are compared.
+    dtypes: Sequence[np.dtype] | None = None
+    #: Whether it takes `out`, and works on any box of its operands.
+    works_on_boxes: bool = False
+    #: In place of the primitive's, with the name under which it is refused.
+    guarantee: tuple[str, Guarantee] | None = None
+    #: The letter of NumPy's `order=`.
+    order: str = "K"
+    #: Whether NumPy treats the result as a copy of the first operand, as to its order and as to being a scalar.
+    is_copy: bool = False
+    #: Whether NumPy gives a result without axes as a scalar.
+    gives_scalars: bool = True
+    #: For a result with lengths that no rule can state: its layout, or the axes that take their blocks' lengths.
+    layout: Layout | None = None
+    new_axes: Axes = ()
+
+
+class Map(Primitive):
+    """`local(site, *options)` gives the function. The rule may be a function of the options, and None is elementwise.
+
+    Under a rule that reduces, the blocks that the function gives are the pieces of a `Partial`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        local: Callable[..., Local],
+        *,
+        guarantee: Guarantee,
+        rule: str | Rule | Callable[..., Rule] | None = None,
+        shown_rule: str | None = None,
+    ) -> None:
+        super().__init__(name, guarantee, shown_rule or rule or "elementwise")
+        self.local, self._rule = local, rule
+
+    def plan(self, inputs: tuple[Input, ...], options: Options) -> Plan:
+        rule = self._rule(*options) if callable(self._rule) else self._rule
+        layouts, output = inferred(rule, inputs)
+        site = site_of(inputs, layouts, output)
+        local = self.local(site, *options)
+        if local.dtypes is None or output.partial_axes:
+            return _OpenMapPlan(self, site, local)
+        return MapPlan(self, options, site, local)
+
+
+def inferred(rule: str | Rule | None, inputs: Sequence[Input]) -> Inference:
+    """The rule's layouts for the operands that it sees. The others keep theirs."""
+    forms = [each.form for each in inputs if each.type is not Opaque]
+    layouts, output = infer(
+        catalog.elementwise(len(forms)) if rule is None else parse(rule),
+        *(form.layout for form in forms),
+        itemsizes=tuple(form.dtype.itemsize for form in forms),
+    )
+    seen = iter(layouts)
+    return Inference(tuple(each.form.layout if each.type is Opaque else next(seen) for each in inputs), output)
+
+
+def site_of(inputs: tuple[Input, ...], layouts: tuple[Layout, ...], output: Layout) -> Site:
+    return Site(inputs[0].form.backend, inputs[0].form.rank, inputs, layouts, output)
+
+
+def broadcasting_to(target: Layout, inputs: Sequence[Input]) -> tuple[Layout, ...]:
+    """The layouts in which the operands broadcast to each rank's block in `target`."""
+    shapes = [each.form.shape for each in inputs]
+    if (whole := np.broadcast_shapes(target.shape, *shapes)) != target.shape:
+        raise ValueError(f"output operand with shape {target.shape} doesn't match the broadcast shape {whole}")
+    return infer_reverse(catalog.elementwise(len(shapes) + 1), target, target.shape, *shapes).inputs[1:]
+
+
+def _iterated(*arrays: np.ndarray) -> np.ndarray:
+    flags = [["readonly"]] * len(arrays) + [["writeonly", "allocate"]]
+    return np.nditer([*arrays, None], ["zerosize_ok"], flags).operands[-1]
+
+
+def _result_form(site: Site, local: Local, layout: Layout, dtype: np.dtype) -> Form:
+    first = site.inputs[0].form
+    if local.is_copy:
+        return first.new(layout, dtype, order_of_a_copy(first, local.order), first.is_scalar)
+    forms = [each.form for each in site.inputs]
+    if local.order != "K":
+        is_fortran = local.order == "F" or (local.order == "A" and all(each.ghost.flags.f_contiguous for each in forms))
+        order = tuple(reversed(range(len(layout.shape)))) if is_fortran else None
+    elif np.broadcast_shapes(*(each.shape for each in forms)) == layout.shape:
+        order = numpys_order(_iterated, forms)
+    else:
+        order = None
+    return first.new(layout, dtype, order, local.gives_scalars)
+
+
+def _shifted_operand(site: Site) -> int | None:
+    """One that only gains a border, as a shifted slice does."""
+    for index, ((form, kind), layout) in enumerate(zip(site.inputs, site.layouts)):
+        if kind is ShardedArray and form.layout is not layout and form.shape == site.output.shape:
+            return index
+    return None
+
+
+class _Blockwise(Plan):
+    def __init__(self, primitive: Map, site: Site, local: Local, in_parts: bool = False) -> None:
+        self._function = local.function
+        self._shifted = _shifted_operand(site) if in_parts else None
+        fetch = Fetch(site.inputs, site.layouts, self._shifted)
+        self._fetch = fetch if fetch.is_needed else None
+        declared = local.guarantee or (primitive.name, primitive.guarantee)
+        #: None for the strongest guarantee, which no program refuses.
+        self._declared = None if declared[1] == "device" else declared
+
+    def _prepare(self, mesh: Mesh, blocks: list[Array], lineage: int) -> None:
+        if self._declared:
+            check_guarantee(*self._declared)
+        if self._fetch:
+            self._fetch.run(mesh, blocks, lineage)
+
+    def _fill_by_parts(self, blocks: list[Array], out: Array) -> None:
+        parts: list[tuple[Box, Array]] = blocks[self._shifted]
+        for box, part in parts:
+            own = [part if each is parts else sliced(each, out.shape, box) for each in blocks]
+            self._function(*own, out=(out[box],))
+
+
+class MapPlan(_Blockwise):
+    def __init__(self, primitive: Map, options: Options, site: Site, local: Local) -> None:
+        layout = local.layout or site.output
+        self._forms = [_result_form(site, local, layout, dtype) for dtype in local.dtypes]
+        self._form = self._forms[0] if len(self._forms) == 1 else None
+        self._salt, self._xp = primitive.salt(options, self._forms[0]), site.backend.xp
+        self._fills = bool(local.works_on_boxes and self._form and layout.largest_size >= LARGE_BLOCK)
+        super().__init__(primitive, site, local, in_parts=self._fills)
+        self._has_to_prepare = bool(self._declared or self._fetch)
+
+    def execute(self, mesh: Mesh, blocks: list[Array], lineage: int, operands: Operands) -> ShardedArray:
+        lineage, form = hash((self._salt, lineage)), self._form
+        if self._has_to_prepare:
+            self._prepare(mesh, blocks, lineage)
+        result = self._filled(blocks) if self._fills else self._function(*blocks)
+        if form is not None:
+            return ShardedArray(mesh, form, result if form.ndim else self._xp.asarray(result), lineage)
+        return tuple(
+            ShardedArray(mesh, form, self._xp.asarray(block), hash((lineage, index)))
+            for index, (form, block) in enumerate(zip(self._forms, result))
+        )
+
+    def _filled(self, blocks: list[Array]) -> Array:
+        shape, dtype = self._form.block_shape, self._form.dtype
+        model = next((each for each in blocks if getattr(each, "shape", None) == shape), None)
+        out = self._xp.empty(shape, dtype) if model is None or 0 in model.strides else self._xp.empty_like(model, dtype)
+        if self._shifted is None:
+            self._function(*blocks, out=(out,))
+        else:
+            self._fill_by_parts(blocks, out)
+        return out
+
+
+@lru_cache(maxsize=1024)
+def _described(name: str, *results: tuple[Layout, np.dtype]) -> tuple[str, int]:
+    listed = " and ".join(f"{checked_dtype(dtype)} in {layout}" for layout, dtype in results)
+    return f"{name}, which gave {listed}", zlib.crc32(listed.encode())
+
+
+class _OpenMapPlan(_Blockwise):
+    """For a function whose results are known only once it has run."""
+
+    def __init__(self, primitive: Map, site: Site, local: Local) -> None:
+        super().__init__(primitive, site, local)
+        self._name = local.guarantee[0] if local.guarantee else primitive.name
+        self._site, self._new_axes = site, local.new_axes
+
+    def _layout_of(self, block: Array) -> Layout:
+        backend, rank, layout = self._site.backend, self._site.rank, self._site.output
+        if backend_of(block) is not backend:
+            raise TypeError(f"{self._name} must return arrays on the mesh's device, {backend.name}")
+        if self._new_axes and block.ndim == len(layout.shape):
+            layout = layout.with_cuts({axis % block.ndim: (0, block.shape[axis]) for axis in self._new_axes})
+        if block.shape != layout.block_shape(rank):
+            raise ValueError(
+                f"{self._name} gave a block of shape {block.shape}, but the rule calls for {layout.block_shape(rank)}"
+            )
+        return layout
+
+    def execute(self, mesh: Mesh, blocks: list[Array], lineage: int, operands: Operands) -> ShardedArray:
+        self._prepare(mesh, blocks, lineage)
+        returned = self._function(*blocks)
+        results = returned if type(returned) is tuple else [returned]
+        results = [np.asarray(each) if isinstance(each, np.generic) else each for each in results]
+        layouts, group = [self._layout_of(block) for block in results], group_of(mesh)
+        group.vouch_for(*_described(self._name, *((layout, block.dtype) for layout, block in zip(layouts, results))))
+        arrays = []
+        for index, (layout, block) in enumerate(zip(layouts, results)):
+            # The function may differ from call to call, and from rank to rank.
+            own = hash((lineage, group.position(), index))
+            if layout.partial_axes:
+                arrays.append(pieces_of(mesh, layout, block, own))
+            else:
+                arrays.append(ShardedArray(mesh, form_on(mesh, layout, block.dtype), block, own))
+        return tuple(arrays) if type(returned) is tuple else arrays[0]
+
+
+class Into(Primitive):
+    """An elementwise map whose last `outs` operands take its results. Their layout is the one that counts."""
+
+    def __init__(self, mapping: Map, outs: int = 1) -> None:
+        super().__init__(mapping.name, mapping.guarantee, mapping.shown_rule)
+        self._map, self._outs = mapping, outs
+
+    def plan(self, inputs: tuple[Input, ...], options: Options) -> IntoPlan:
+        targets, sources = [each.form for each in inputs[-self._outs :]], inputs[: -self._outs]
+        check_writable(*targets)
+        if any(each.layout is not targets[0].layout for each in targets):
+            raise ValueError("all of out must have one shape and layout: make them with like=")
+        output = targets[0].layout
+        site = Site(targets[0].backend, targets[0].rank, inputs, broadcasting_to(output, sources), output)
+        return IntoPlan(self._map, options, site, self._map.local(site, *options), self._outs)
+
+
+def check_writable(*forms: Form) -> None:
+    if any(form.is_read_only for form in forms):
+        raise ValueError("assignment destination is read-only: write to a `.copy()` of a broadcast array")
+
+
+class IntoPlan(_Blockwise):
+    def __init__(self, primitive: Map, options: Options, site: Site, local: Local, outs: int) -> None:
+        in_parts = local.works_on_boxes and outs == 1 and site.output.largest_size >= LARGE_BLOCK
+        super().__init__(primitive, site, local, in_parts)
+        self._outs, self._xp = outs, site.backend.xp
+        self.salt = primitive.salt(options, site.inputs[-1].form)
+        self._has_to_prepare = bool(self._declared or self._fetch)
+
+    def write(self, mesh: Mesh, blocks: list[Array], outs: tuple[Array, ...], lineage: int) -> None:
+        if self._has_to_prepare:
+            self._prepare(mesh, blocks, lineage)
+        if self._shifted is None:
+            self._function(*blocks, out=outs)
+            return
+        # A part that is written early must not be one that is read later.
+        (out,), parts = outs, blocks[self._shifted]
+        if len(parts) > 1:
+            parts[:] = [(box, self._apart_from(out, part)) for box, part in parts]
+            blocks = [each if each is parts or each is out else self._apart_from(out, each) for each in blocks]
+        self._fill_by_parts(blocks, out)
+
+    def _apart_from(self, out: Array, block: Array) -> Array:
+        return block.copy() if type(block) is type(out) and self._xp.may_share_memory(block, out) else block
+
+    def execute(self, mesh: Mesh, blocks: list[Array], lineage: int, operands: Operands) -> ShardedArray:
+        lineage, count = hash((self.salt, lineage)), self._outs
+        self.write(mesh, blocks[:-count], tuple(blocks[-count:]), lineage)
+        if count == 1:
+            note_write(operands[-1], lineage)
+            return operands[-1]
+        for index, out in enumerate(operands[-count:]):
+            note_write(out, hash((lineage, index)))
+        return tuple(operands[-count:])

@@ -1,0 +1,107 @@
+"""Brings blocks from one layout into another, as planned ahead."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from ..core.array import ShardedArray
+from ..core.forms import Form
+from ..core.mesh import Mesh, group_of
+from ..kernels.backend.devices import Array, Backend
+from ..kernels.backend.shapes import Box
+from ..rules import Layout, plan_move
+from ..rules.planner import Maps, is_local
+from .plans import Input
+
+
+class Transfer:
+    """This rank's part in a move, with the elements that `maps` names. Ranks agree on its `call` first, if any."""
+
+    def __init__(
+        self, source: Layout, target: Layout, dtype: np.dtype, rank: int, backend: Backend, maps: Maps | None
+    ) -> None:
+        self._dtype, self._backend, self._shape = dtype, backend, target.block_shape(rank)
+        sends, receives = plan_move(source, target, rank, maps)
+        kept = ([(*box, ...) for peer, box in each if peer == rank] for each in (sends, receives))
+        self._copies = list(zip(*kept))
+        self._sends = [each for each in sends if each.peer != rank]
+        self._receives = [each for each in receives if each.peer != rank]
+        self.call = None
+        if not is_local(source, target, maps):
+            self.call = f"a move of {dtype.name} from {source} to {target}" + (f" by {maps}" if maps else "")
+        self._is_view = self.call is None and maps is None and len(self._copies) == 1
+
+    def moved(self, mesh: Mesh, block: Array) -> Array:
+        """To be read only: where no rank needs another's elements, it is a view."""
+        return block[self._copies[0][0]] if self._is_view else self.copied(mesh, block)
+
+    def copied(self, mesh: Mesh, block: Array) -> Array:
+        new = self._backend.xp.empty(self._shape, self._dtype)
+        if self.call:
+            self._exchange(mesh, block, [(peer, new[box]) for peer, box in self._receives])
+        for origin, place in self._copies:
+            new[place] = block[origin]
+        return new
+
+    def parts(self, mesh: Mesh, block: Array) -> list[tuple[Box, Array]]:
+        """The new block as boxes with their values, so that what this rank had already is not copied."""
+        parts = [(place[:-1], block[origin]) for origin, place in self._copies]
+        if self.call:
+            shapes = ([each.stop - each.start for each in box] for _, box in self._receives)
+            arrived = [self._backend.xp.empty(shape, self._dtype) for shape in shapes]
+            self._exchange(mesh, block, [(peer, part) for (peer, _), part in zip(self._receives, arrived)])
+            parts += [(box, part) for (_, box), part in zip(self._receives, arrived)]
+        return parts
+
+    def _exchange(self, mesh: Mesh, block: Array, receives: list[tuple[int, Array]]) -> None:
+        group_of(mesh).exchange([(peer, block[box]) for peer, box in self._sends], receives, self._backend.is_gpu)
+
+
+_transfer = lru_cache(maxsize=4096)(Transfer)
+
+
+def transfer(like: Form, source: Layout, target: Layout, maps: Maps | None = None) -> Transfer:
+    """For the dtype, rank and device of `like`."""
+    return _transfer(source, target, like.dtype, like.rank, like.backend, maps)
+
+
+def joint_call(calls: Iterable[str | None]) -> str | None:
+    return ", and ".join(filter(None, calls)) or None
+
+
+class Fetch:
+    """Brings operands into the layouts in which a local function needs them, with one header for all."""
+
+    def __init__(self, inputs: Sequence[Input], layouts: Sequence[Layout], in_parts: int | None = None) -> None:
+        """The operand with the index `in_parts` becomes the list that `Transfer.parts` gives."""
+        self._steps: list[tuple[int, Callable[[Mesh, Array], object]]] = []
+        calls = []
+        for index, ((form, kind), layout) in enumerate(zip(inputs, layouts)):
+            if kind is np.ndarray:
+                self._steps.append((index, _cutting(layout.box(form.rank), form.backend)))
+            elif kind is ShardedArray and (form.layout is not layout or index == in_parts):
+                moving = transfer(form, form.layout, layout)
+                self._steps.append((index, moving.parts if index == in_parts else moving.moved))
+                calls.append(moving.call)
+        self._call = joint_call(calls)
+        self.is_needed = bool(self._steps)
+
+    def run(self, mesh: Mesh, blocks: list[Array], lineage: int) -> None:
+        """Replaces the blocks in the list."""
+        if self._call:
+            with (group := group_of(mesh)).turn:
+                group.agree(self._call, (), lineage)
+                self._take_steps(mesh, blocks)
+        else:
+            self._take_steps(mesh, blocks)
+
+    def _take_steps(self, mesh: Mesh, blocks: list[Array]) -> None:
+        for index, step in self._steps:
+            blocks[index] = step(mesh, blocks[index])
+
+
+def _cutting(box: Box, backend: Backend) -> Callable[[Mesh, Array], Array]:
+    return lambda mesh, whole: backend.adopt(whole[*box, ...])
