@@ -2,6 +2,6 @@
 
 from .communicator import Communicator
 from .errors import CollectiveError
-from .transports.threads import simulate
+from .simulation import simulate
 
 __all__ = ["CollectiveError", "Communicator", "simulate"]

@@ -10,7 +10,6 @@ import importlib.util
 import os
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,28 +17,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType, TracebackType
 from typing import NoReturn
 
-from .world import claim_the_rank, may_have_other_ranks, own_launch, running_mpi
-
-# MPICH's launcher drops what it has not yet read when a rank aborts.
-_SECONDS_TO_FORWARD_OUTPUT = 0.25
-
-
-def end_the_job(cause: str, status: int = 1) -> None:
-    """Ends every rank. MPI starts if need be, since a launcher may not notice a rank that ends before that."""
-    mpi, launch = running_mpi(), own_launch()
-    rank, size = (mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size) if mpi else (launch.rank, launch.size or "several")
-    try:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        # One write, so that the ranks' lines do not mix and none is lost to the abort.
-        os.write(2, f"spmd: rank {rank} of {size} failed:\n{cause}".encode(errors="replace"))
-        time.sleep(_SECONDS_TO_FORWARD_OUTPUT)
-        from mpi4py import MPI
-
-        if not MPI.Is_finalized():
-            MPI.COMM_WORLD.Abort(status)
-    finally:
-        os._exit(status)
+from .transports.process import claim_the_rank, end_the_job, may_have_other_ranks, running_mpi
 
 
 class _Exit:
@@ -92,7 +70,7 @@ def _leave(process: int, ending: _Exit | None) -> None:
     if process != os.getpid() or not may_have_other_ranks():
         return
     with suppress(ImportError, RuntimeError):
-        from .transports.mpi import leave
+        from .mpi_groups import leave
 
         code = ending and ending.code
         if code is None or code == 0:
@@ -106,7 +84,7 @@ def _leave(process: int, ending: _Exit | None) -> None:
 
 def _watch_for_finalize() -> None:
     if running_mpi():
-        importlib.import_module(".transports.mpi", __package__)
+        importlib.import_module(".mpi_groups", __package__)
 
 
 class _AfterMpiStarts:

@@ -3,63 +3,25 @@
 from __future__ import annotations
 
 import os
-import sys
 import threading
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
-from ..kernels.backend.launchers import ALONE, Launch, this_launch
 from .errors import CollectiveError
 from .group import Group
+from .transports.process import is_a_ranks_child, own_launch, running_mpi
 
 simulated_world: ContextVar[Group | None] = ContextVar("simulated_world", default=None)
 
-#: Holds the process that is the rank, and which rank of which job that is.
-_RANK_PROCESS = "SPMD_RANK_PROCESS"
-_IMPORTING_PROCESS = os.getpid()
 _starting = threading.Lock()
-
-
-def _identity(launch: Launch) -> str:
-    return f"{launch.rank} of {launch.size} in {launch.job}"
-
-
-def claim_the_rank() -> None:
-    """Child processes inherit the launcher's variables, and learn from this that they are no ranks."""
-    if (launch := own_launch()) != ALONE:
-        os.environ[_RANK_PROCESS] = f"{os.getpid()} {_identity(launch)}"
-
-
-def is_a_ranks_child() -> bool:
-    process, _, identity = os.environ.get(_RANK_PROCESS, "").partition(" ")
-    return bool(process) and process != str(os.getpid()) and identity == _identity(this_launch())
-
-
-def own_launch() -> Launch:
-    return ALONE if is_a_ranks_child() else this_launch()
-
-
-def running_mpi() -> Any:
-    """mpi4py's `MPI`, if anyone has started it. A forked child cannot use its parent's."""
-    mpi = sys.modules.get("mpi4py.MPI")
-    if not mpi or not mpi.Is_initialized() or mpi.Is_finalized():
-        return None
-    return None if os.getpid() != _IMPORTING_PROCESS and is_a_ranks_child() else mpi
-
-
-def may_have_other_ranks() -> bool:
-    if mpi := running_mpi():
-        return bool(mpi.COMM_WORLD.size > 1)
-    launch = own_launch()
-    return launch.size != 1 and not launch.is_torch
 
 
 def group_for(comm: Any = None) -> Group:
     """The ranks of an mpi4py communicator; by default, of the whole job."""
     if comm is None:
         return simulated_world.get() or _world()
-    from .transports.mpi import group_of
+    from .mpi_groups import group_of
 
     return group_of(comm)
 

@@ -11,8 +11,8 @@ from typing import Any
 import pytest
 
 from ..collectives import CollectiveError, simulate
-from ..collectives.ending import end_the_job
 from ..collectives.errors import RankGoneError
+from ..collectives.transports.process import end_the_job
 from ..collectives.world import group_for
 from ..core.mesh import Mesh
 from ..kernels.backend import config

@@ -12,7 +12,7 @@ from pathlib import Path
 from mpi4py import MPI
 
 from ...kernels.compiler.cache import digest
-from ..world import own_launch
+from .process import own_launch
 
 
 @cache

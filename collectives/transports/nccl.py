@@ -13,8 +13,8 @@ import numpy as np
 from cupy.cuda import nccl
 
 from ...kernels.backend.devices import Array
-from ..ending import end_the_job
 from .base import Messages
+from .process import end_the_job
 
 if TYPE_CHECKING:
     from ..group import Group

@@ -2,23 +2,15 @@
 
 from __future__ import annotations
 
-import operator
-import threading
 from collections import defaultdict, deque
-from collections.abc import Callable
-from contextvars import copy_context
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from ..errors import RankGoneError
-from ..group import Group
-from ..world import simulated_world
 from .base import GOODBYE, Messages, Transport
 from .waiting import LongWait
-
-Result = TypeVar("Result")
 
 _NOTE, _DATA, _ENDED = range(3)
 
@@ -59,40 +51,3 @@ class ThreadTransport(Transport):
     def end(self) -> None:
         for inbox in self._inboxes:
             inbox.put((self.rank, _ENDED, None))
-
-
-def simulate(fn: Callable[[], Result], ranks: int) -> list[Result]:
-    """Runs `fn()` on `ranks` ranks in this process, with no MPI, and returns their results.
-
-    If ranks fail, the first error that is not a mere consequence of another is raised.
-    """
-    if operator.index(ranks) < 1:
-        raise ValueError(f"simulate needs at least one rank, not {ranks}")
-    inboxes: list[SimpleQueue] = [SimpleQueue() for _ in range(ranks)]
-    results: list[Any] = [None] * ranks
-    errors: dict[int, BaseException] = {}
-
-    def run(rank: int) -> None:
-        transport = ThreadTransport(rank, inboxes)
-        simulated_world.set(Group(transport))
-        try:
-            results[rank] = fn()
-        except BaseException as error:
-            errors[rank] = error
-        finally:
-            transport.end()
-
-    threads = [
-        threading.Thread(target=copy_context().run, args=(run, rank), name=f"rank {rank}", daemon=True)
-        for rank in range(ranks)
-    ]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    if errors:
-        causes = [rank for rank in sorted(errors) if not isinstance(errors[rank], RankGoneError)]
-        rank = causes[0] if causes else next(iter(errors))
-        errors[rank].add_note(f"on simulated rank {rank} of {ranks}")
-        raise errors[rank]
-    return results

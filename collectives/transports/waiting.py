@@ -6,10 +6,14 @@ import math
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ...kernels.backend import config
 from ..errors import CollectiveError, listed_ranks, users_line
+
+_POLLS_BEFORE_YIELDING = 20
+_POLLS_IN_A_SHORT_WAIT = 200
+_SECONDS_BEFORE_NAPS, _LONGEST_NAP = 0.005, 0.002
 
 
 class LongWait:
@@ -32,6 +36,31 @@ class LongWait:
         os.write(2, f"spmd: {report}\n".encode(errors="replace"))
         self._next_report *= 4
         return waited
+
+
+def wait(
+    done: Callable[[], bool], rank: int = 0, peers: Sequence[int] = (), moves_data: bool = False, is_last: bool = False
+) -> None:
+    """Every wait for MPI is this loop. It gives up the core, which may be needed by the very rank that it waits for."""
+    for polls in range(_POLLS_IN_A_SHORT_WAIT):
+        if done():
+            return
+        if polls > _POLLS_BEFORE_YIELDING:
+            os.sched_yield()
+    long_wait = LongWait(rank, peers, is_last)
+    while not done():
+        waited = long_wait.go_on()
+        # MPI moves data only while it is polled. Otherwise a nap adds at most a fiftieth to the wait.
+        if moves_data or waited < _SECONDS_BEFORE_NAPS:
+            os.sched_yield()
+        else:
+            time.sleep(min(waited / 50, _LONGEST_NAP))
+
+
+def is_done_within(seconds: float, done: Callable[[], bool]) -> bool:
+    deadline = time.monotonic() + seconds
+    wait(lambda: done() or time.monotonic() > deadline)
+    return done()
 
 
 def report_a_slow_exit(rank: int) -> None:
