@@ -23,9 +23,9 @@ from ..rules.grid import fitted_shape, parse_shape
 from .check.baselines import load_baseline, save_baseline
 from .check.checker import Checker
 from .check.report import FAILED, SAME, Setup
-from .check.tracer import ORDERS_VARIABLE, Orders
 from .info import findings
-from .launcher import LauncherError, job_command, job_environment, run_job, script_arguments
+from .launcher import LauncherError, job_command, job_environment, script_arguments
+from .traced_jobs import launch_traced
 
 
 def _listing(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:
@@ -98,11 +98,6 @@ def _run(options: argparse.Namespace) -> int:
     command = job_command(ranks, _checked_script(options), settings)
     # The launcher replaces this process, so signals reach it and its exit status is the command's.
     os.execve(command[0], command, {**os.environ, **settings})
-
-
-def launch_traced(arguments: Sequence[str], setup: Setup, orders: Orders) -> str | None:
-    settings = job_environment(setup.ranks, setup.mesh_text, setup.device, setup.threads)
-    return run_job(setup.ranks, arguments, settings | {ORDERS_VARIABLE: json.dumps(orders)})
 
 
 def _check(options: argparse.Namespace) -> int:

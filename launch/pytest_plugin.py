@@ -19,7 +19,7 @@ from ..kernels.backend import config
 from .check.checker import Checker
 from .check.report import DIVERGED, Setup
 from .check.tracer import Orders, orders_from_environment, tracing
-from .cli import launch_traced
+from .traced_jobs import launch_traced
 
 
 def pytest_configure(config: pytest.Config) -> None:
