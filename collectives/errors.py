@@ -8,7 +8,22 @@ from types import FrameType
 
 
 class CollectiveError(RuntimeError):
-    """Ranks disagree about a collective, or one of them will never join it."""
+    """Ranks disagree about a collective, or one of them will never join it.
+
+    The message gives each side's call and source line, or names the rank that has ended or is late.
+
+    Examples
+    --------
+    >>> def sum_on_rank_0_alone():
+    ...     comm = spmd.Communicator()
+    ...     if comm.rank == 0:
+    ...         comm.allsum(1)
+    >>> try:
+    ...     spmd.simulate(sum_on_rank_0_alone, 2)
+    ... except spmd.CollectiveError as error:
+    ...     print(str(error).partition(",")[0])
+    rank 1 has ended
+    """
 
 
 class RankGoneError(CollectiveError):

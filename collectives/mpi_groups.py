@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from functools import cache
-from typing import Any, NoReturn, cast
+from typing import NoReturn, cast
 
 from mpi4py import MPI
 
@@ -38,7 +38,7 @@ def _free_unused_transports() -> None:
                 transport.free()
 
 
-def group_of(comm: Any) -> Group:
+def group_of(comm: MPI.Comm) -> Group:
     if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:
         raise TypeError(f"comm must be an mpi4py intracommunicator that this rank belongs to, not {comm!r}")
     if not running_mpi():

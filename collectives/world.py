@@ -6,18 +6,21 @@ import os
 import threading
 from contextvars import ContextVar
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING
 
 from .errors import CollectiveError
 from .group import Group
 from .transports.process import is_a_ranks_child, own_launch, running_mpi
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
 
 simulated_world: ContextVar[Group | None] = ContextVar("simulated_world", default=None)
 
 _starting = threading.Lock()
 
 
-def group_for(comm: Any = None) -> Group:
+def group_for(comm: MPI.Comm | None = None) -> Group:
     """The ranks of an mpi4py communicator; by default, of the whole job."""
     if comm is None:
         return simulated_world.get() or _world()

@@ -18,6 +18,7 @@ from .waiting import is_done_within, wait
 _NOTE_TAG, _DATA_TAG = 0, 1
 # Some MPI libraries count bytes in 32 bits.
 _LONGEST_MESSAGE = 1 << 30
+_MOST_SENDERS = 32
 _SECONDS_BETWEEN_LOOKS = 0.5
 
 
@@ -51,6 +52,28 @@ def _duplicate(comm: MPI.Intracomm) -> MPI.Intracomm:
     return duplicate
 
 
+class _Channel:
+    """The headers to and from one peer. They use persistent requests, which start in less time than new ones."""
+
+    def __init__(self, comm: MPI.Intracomm, peer: int, inbox: bytearray) -> None:
+        self._comm, self._peer = comm, peer
+        self.receiver = comm.Recv_init(inbox, peer, _NOTE_TAG)
+        #: For each length of note, a buffer and the request that sends it.
+        self.senders: dict[int, tuple[memoryview, MPI.Prequest]] = {}
+
+    def add_sender(self, length: int) -> tuple[memoryview, MPI.Prequest]:
+        if len(self.senders) == _MOST_SENDERS:
+            self.senders.pop(next(iter(self.senders)))[1].Free()
+        outbox = memoryview(bytearray(length))
+        self.senders[length] = outbox, self._comm.Send_init(outbox, self._peer, _NOTE_TAG)
+        return self.senders[length]
+
+    def free(self) -> None:
+        self.receiver.Free()
+        for _, sender in self.senders.values():
+            sender.Free()
+
+
 class MpiTransport(Transport):
     has_processes = True
 
@@ -60,7 +83,7 @@ class MpiTransport(Transport):
         self.comm.Set_errhandler(MPI.ERRORS_RETURN)
         self.rank, self.size = self.comm.rank, self.comm.size
         self._inbox = bytearray(HEADER_BYTES + PAYLOAD_BYTES)
-        self._receivers: dict[int, MPI.Prequest] = {}
+        self._channels: dict[int, _Channel] = {}
         self._neighbours = {peer for peer, _, _ in partners(self.rank, self.size)}
         self._ended: set[int] = set()
         self._goodbyes: list[MPI.Request] | None = None
@@ -69,17 +92,24 @@ class MpiTransport(Transport):
     def swap(self, peer: int, note: bytes | None, expects: bool) -> bytes | bytearray:
         if peer in self._ended:
             return GOODBYE
-        sending = None if note is None else self.comm.Isend(note, peer, _NOTE_TAG)
+        if (channel := self._channels.get(peer)) is None:
+            channel = self._channels[peer] = _Channel(self.comm, peer, self._inbox)
+        is_sent = True
+        if note is not None:
+            # A blocking send would neither yield the core nor report a long wait.
+            outbox, sender = channel.senders.get(len(note)) or channel.add_sender(len(note))
+            outbox[:] = note
+            sender.Start()
+            is_sent = sender.Test()
         if expects:
-            if (receiver := self._receivers.get(peer)) is None:
-                receiver = self._receivers[peer] = self.comm.Recv_init(self._inbox, peer, _NOTE_TAG)
+            receiver = channel.receiver
             receiver.Start()
             if not receiver.Test():
                 wait(receiver.Test, self.rank, (peer,))
             if self._inbox.startswith(GOODBYE):
                 self._ended.add(peer)
-        if sending is not None and not sending.Test():
-            wait(sending.Test, self.rank, (peer,))
+        if not is_sent:
+            wait(sender.Test, self.rank, (peer,))
         return self._inbox
 
     def exchange(self, sends: Messages, receives: Messages) -> None:
@@ -92,7 +122,9 @@ class MpiTransport(Transport):
                 data = array.reshape(-1).view(np.uint8)
                 for offset in range(0, len(data), _LONGEST_MESSAGE):
                     requests.append(start(data[offset : offset + _LONGEST_MESSAGE], peer, _DATA_TAG))
-        wait(partial(MPI.Request.Testall, requests), self.rank, [peer for peer, _ in receives or sends], True)
+        wait(
+            partial(MPI.Request.Testall, requests), self.rank, [peer for peer, _ in receives or sends], moves_data=True
+        )
 
     def exchange_from_gpu(self, sends: Messages, receives: Messages) -> None:
         if not config.mpi_takes_gpu_buffers():
@@ -116,6 +148,6 @@ class MpiTransport(Transport):
         return not self.still_running() and MPI.Request.Testall(self._goodbyes or [])
 
     def free(self) -> None:
-        for receiver in self._receivers.values():
-            receiver.Free()
+        for channel in self._channels.values():
+            channel.free()
         self.comm.Free()

@@ -6,7 +6,8 @@ import os
 import socket
 import threading
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import Protocol
 
 import cupy
 import numpy as np
@@ -16,16 +17,24 @@ from ...kernels.backend.devices import Array
 from .base import Messages
 from .process import end_the_job
 
-if TYPE_CHECKING:
-    from ..group import Group
-
-
 _SECONDS_BETWEEN_LOOKS = 0.5
 
 
+class Ranks(Protocol):
+    """What it takes to start NCCL: ranks that can already tell each other a text."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def share(self, call: str, value: str, /) -> Sequence[str]: ...
+
+
 class NcclTransport:
-    def __init__(self, group: Group) -> None:
-        own_id = bytes(nccl.get_unique_id()).hex() if group.rank == 0 else None
+    def __init__(self, group: Ranks) -> None:
+        own_id = bytes(nccl.get_unique_id()).hex() if group.rank == 0 else ""
         unique_id = bytes.fromhex(group.share("the start of NCCL", own_id)[0])
         self._comm = nccl.NcclCommunicator(group.size, unique_id, group.rank)
         self._types = {
@@ -63,8 +72,9 @@ class NcclTransport:
         )
 
 
-def connect(group: Group) -> NcclTransport | None:
+def connect(group: Ranks) -> NcclTransport | None:
     """None where NCCL is missing, or where two ranks share a GPU, which it refuses."""
     host = os.environ.get("NCCL_HOSTID") or socket.gethostname()
-    gpus = group.share("the choice of a GPU transport", nccl.available and f"{host} {cupy.cuda.Device().pci_bus_id}")
+    own_gpu = f"{host} {cupy.cuda.Device().pci_bus_id}" if nccl.available else ""
+    gpus = group.share("the choice of a GPU transport", own_gpu)
     return NcclTransport(group) if all(gpus) and len(set(gpus)) == len(gpus) else None
