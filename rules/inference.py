@@ -21,7 +21,15 @@ _PENDING_BYTES = 80
 
 
 class Inference(NamedTuple):
-    """The layouts to which the operands must move, and the layout that the result then has."""
+    """The layouts with which a rule runs on each rank's blocks.
+
+    Parameters
+    ----------
+    inputs
+        The layouts to which the operands must move.
+    output
+        The layout that the result then has.
+    """
 
     inputs: tuple[Layout, ...]
     output: Layout
@@ -29,7 +37,23 @@ class Inference(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def infer(rule: str | Rule, *layouts: Layout, itemsizes: tuple[int, ...] | None = None) -> Inference:
-    """How to run `rule` on operands in `layouts`. Where they disagree, the fewest bytes move."""
+    """How to run a rule on operands in given layouts. Where they disagree, the fewest bytes move.
+
+    Parameters
+    ----------
+    rule
+        A `Rule`, or its line.
+    *layouts
+        The layout of each operand. A `Partial` counts as resolved.
+    itemsizes
+        The bytes in an element of each operand; by default 8.
+
+    Examples
+    --------
+    >>> rows = spmd.rules.Layout((6, 4), (2,), [spmd.Shard(0)])
+    >>> spmd.rules.infer("ij->j sum(i)", rows).output
+    Layout((4,), (2,), [Partial("sum")])
+    """
     layouts = tuple(layout.resolved() for layout in layouts)
     problem = _Problem(rule, [layout.shape for layout in layouts], _common_mesh(layouts))
     options = list(problem.options(layouts))
@@ -47,9 +71,27 @@ def infer(rule: str | Rule, *layouts: Layout, itemsizes: tuple[int, ...] | None 
 
 
 def infer_reverse(rule: str | Rule, output: Layout, *shapes: Sequence[int]) -> Inference:
-    """The layouts from which operands of `shapes` give `output` with no message sent.
+    """The layouts from which operands give a result in a chosen layout, with no message sent.
 
-    Where the rule cannot give `output`, the answer's `.output` is the nearest layout that it can give.
+    Parameters
+    ----------
+    rule
+        A `Rule`, or its line.
+    output
+        The layout that the result should have.
+    *shapes
+        The shape of each operand.
+
+    Returns
+    -------
+    Inference
+        Where the rule cannot give `output`, its `.output` is the nearest layout that the rule can give.
+
+    Examples
+    --------
+    >>> rows = spmd.rules.Layout((6, 4), (2,), [spmd.Shard(0)])
+    >>> spmd.rules.infer_reverse("ij->ji", rows, (4, 6)).inputs
+    (Layout((4, 6), (2,), [Shard(1)]),)
     """
     return _infer_reverse(rule, output, tuple(map(tuple, shapes)))
 
@@ -64,7 +106,8 @@ def _infer_reverse(rule: str | Rule, output: Layout, shapes: tuple[tuple[int, ..
 
     def letter_for(placement: Placement) -> str | None:
         if isinstance(placement, Shard):
-            return rule.output[placement.axis] if problem.can_shard(rule.output[placement.axis]) else None
+            letter = rule.output[placement.axis]
+            return letter if problem.can_shard(letter) else None
         return longest_reduced if isinstance(placement, Partial) and placement.op == rule.op else None
 
     assignment = tuple(map(letter_for, output.placements))
@@ -72,9 +115,28 @@ def _infer_reverse(rule: str | Rule, output: Layout, shapes: tuple[tuple[int, ..
 
 
 def infer_grad(rule: str | Rule, *layouts: Layout) -> Inference:
-    """The backward pass of `infer(rule, *layouts)`: from a gradient in `.output`, ranks compute ones in `.inputs`.
+    """The layouts of the backward pass of `infer(rule, *layouts)`.
 
     An operand that was replicated among ranks with different shares of the work has a `Partial("sum")` gradient.
+
+    Parameters
+    ----------
+    rule
+        A `Rule`, or its line.
+    *layouts
+        The layout of each operand in the forward pass.
+
+    Returns
+    -------
+    Inference
+        From the result's gradient in `.output`, ranks compute the operands' gradients in `.inputs`.
+
+    Examples
+    --------
+    >>> batch = spmd.rules.Layout((6, 4), (2,), [spmd.Shard(0)])
+    >>> weights = spmd.rules.Layout((4, 3), (2,), [spmd.Replicate()])
+    >>> spmd.rules.infer_grad("ij,jk->ik sum(j)", batch, weights).inputs[1]
+    Layout((4, 3), (2,), [Partial("sum")])
     """
     inputs, output = infer(rule, *layouts)
     is_split = [any(isinstance(each, Shard) for each in along) for along in zip(*(each.placements for each in inputs))]

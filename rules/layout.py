@@ -19,11 +19,26 @@ _known_lock = threading.Lock()
 
 
 class Layout:
-    """An array's shape, a mesh's shape, one placement per mesh axis, and the cuts.
+    """Where every element of an array lives.
 
-    `cuts[axis]` holds the boundaries of that axis's pieces, from 0 to its length; `None` means even
-    cuts. Where several mesh axes shard one array axis, the pieces are numbered in C order over them.
-    Equal layouts are the same object, so comparing and hashing them costs nothing.
+    Where several mesh axes shard one array axis, the pieces are numbered in C order over them. Equal layouts are the
+    same object, so comparing and hashing them costs nothing. Each parameter is an attribute too.
+
+    Parameters
+    ----------
+    shape
+        The shape of the whole array.
+    mesh
+        The shape of the mesh.
+    placements
+        One for each mesh axis, padded with `Replicate()`. By default mesh axis i shards array axis i.
+    cuts
+        For each array axis, the boundaries of its pieces from 0 to its length. None means those of `np.array_split`.
+
+    Examples
+    --------
+    >>> spmd.rules.Layout((5, 4), (2,), [spmd.Shard(0)]).cuts
+    ((0, 3, 5), (0, 4))
     """
 
     shape: tuple[int, ...]
@@ -72,7 +87,22 @@ class Layout:
     def from_blocks(
         cls, shapes: Sequence[Sequence[int]], mesh: Sequence[int], placements: Iterable[Placement] | None
     ) -> Layout:
-        """The layout in which rank r holds a block of shape `shapes[r]`."""
+        """The layout in which each rank holds a block of a given shape.
+
+        Parameters
+        ----------
+        shapes
+            The shape of each rank's block, in rank order.
+        mesh
+            The shape of the mesh.
+        placements
+            How the blocks join.
+
+        Examples
+        --------
+        >>> spmd.rules.Layout.from_blocks([(1,), (4,)], (2,), [spmd.Shard(0)])
+        Layout((5,), (2,), [Shard(0)], cuts=((0, 1, 5),))
+        """
         pattern = cls([0] * len(shapes[0]), mesh, placements)
         cuts = []
         for axis in range(len(pattern.shape)):
@@ -89,7 +119,22 @@ class Layout:
 
     @classmethod
     def on_one_rank(cls, shape: Sequence[int], mesh: Sequence[int], rank: int) -> Layout:
-        """The layout in which `rank` holds a whole array of at least one axis."""
+        """The layout in which one rank holds a whole array, and the others hold empty blocks.
+
+        Parameters
+        ----------
+        shape
+            The shape of the array, with at least one axis.
+        mesh
+            The shape of the mesh.
+        rank
+            The rank that holds it.
+
+        Examples
+        --------
+        >>> spmd.rules.Layout.on_one_rank((5,), (3,), 1).cuts
+        ((0, 0, 5, 5),)
+        """
         cuts = [0] * (rank + 1) + [shape[0]] * (prod(mesh) - rank)
         return cls(shape, mesh, [Shard(0)] * len(mesh), [cuts, *[None] * (len(shape) - 1)])
 
@@ -105,65 +150,156 @@ class Layout:
         return Layout, (self.shape, self.mesh, self.placements, self.cuts)
 
     def piece(self, axis: int, coords: Sequence[int]) -> int:
-        """Which piece of `axis` the rank at `coords` holds."""
+        """Which piece of an axis a rank holds.
+
+        Parameters
+        ----------
+        axis
+            An axis of the array.
+        coords
+            The rank's coordinates in the mesh.
+
+        Examples
+        --------
+        >>> spmd.rules.Layout((8, 9), (2, 3)).piece(1, (0, 2))
+        2
+        """
         mesh_axes = self.sharded_by[axis]
         return ravel([coords[index] for index in mesh_axes], [self.mesh[index] for index in mesh_axes])
 
     def box(self, rank: int) -> tuple[slice, ...]:
-        """Where `rank`'s block sits in the whole array."""
+        """Where a rank's block sits in the whole array.
+
+        Parameters
+        ----------
+        rank
+            A rank of the mesh.
+
+        Examples
+        --------
+        >>> spmd.rules.Layout((5, 4), (2,)).box(1)
+        (slice(3, 5, None), slice(0, 4, None))
+        """
         return _box(self, rank)
 
     def block_shape(self, rank: int) -> tuple[int, ...]:
+        """The shape of a rank's block.
+
+        Parameters
+        ----------
+        rank
+            A rank of the mesh.
+
+        Examples
+        --------
+        >>> spmd.rules.Layout((5, 4), (2,)).block_shape(1)
+        (2, 4)
+        """
         return _block_shape(self, rank)
 
     @cached_property
     def largest_block(self) -> tuple[int, ...]:
+        """The length of the longest piece of each axis."""
         return tuple(max(stop - start for start, stop in pairwise(cuts)) for cuts in self.cuts)
 
     @cached_property
     def largest_size(self) -> int:
+        """How many elements the largest block has."""
         return prod(self.largest_block)
 
     @cached_property
     def partial_axes(self) -> tuple[int, ...]:
+        """The mesh axes whose placement is a `Partial`."""
         return tuple(axis for axis, placement in enumerate(self.placements) if isinstance(placement, Partial))
 
     @cached_property
     def replicated_axes(self) -> tuple[int, ...]:
+        """The mesh axes whose placement is `Replicate()`."""
         return tuple(axis for axis, placement in enumerate(self.placements) if placement == Replicate())
 
     @cached_property
     def partial_op(self) -> str | None:
+        """The reduction that is pending, if any."""
         return next((placement.op for placement in self.placements if isinstance(placement, Partial)), None)
 
     def with_cuts(self, changes: Mapping[int, Sequence[int]]) -> Layout:
-        """The same placements, with other cuts, and so other lengths, on some axes."""
+        """The same placements, with other cuts, and so perhaps other lengths, on some axes.
+
+        Parameters
+        ----------
+        changes
+            The new cuts, by array axis.
+
+        Examples
+        --------
+        >>> spmd.rules.Layout((4,), (2,)).with_cuts({0: (0, 1, 7)})
+        Layout((7,), (2,), [Shard(0)], cuts=((0, 1, 7),))
+        """
         cuts = [changes.get(axis, old) for axis, old in enumerate(self.cuts)]
         return Layout([bounds[-1] for bounds in cuts], self.mesh, self.placements, cuts)
 
     def with_placements(self, placements: Iterable[Placement]) -> Layout:
-        """An axis keeps its cuts if the same mesh axes shard it."""
+        """The same shape, with other placements. An axis keeps its cuts if the same mesh axes shard it.
+
+        Parameters
+        ----------
+        placements
+            The new placements.
+
+        Examples
+        --------
+        >>> spmd.rules.Layout((5, 4), (2,)).with_placements([spmd.Shard(1)]).cuts
+        ((0, 5), (0, 2, 4))
+        """
         even = Layout(self.shape, self.mesh, placements)
         kept = [axis for axis, mesh_axes in enumerate(even.sharded_by) if mesh_axes == self.sharded_by[axis]]
         return even.with_cuts({axis: self.cuts[axis] for axis in kept})
 
     def with_axes(self, axes: Sequence[int | None]) -> Layout:
-        """These of its axes, in this order; None adds one of length 1. Mesh axes that sharded others replicate."""
-        placements = [
-            (Shard(axes.index(each.axis)) if each.axis in axes else Replicate()) if isinstance(each, Shard) else each
-            for each in self.placements
-        ]
+        """The layout of some of these axes. Mesh axes that sharded the others replicate.
+
+        Parameters
+        ----------
+        axes
+            The array axes to keep, in their new order. None adds one of length 1.
+
+        Examples
+        --------
+        >>> spmd.rules.Layout((5, 4), (2,)).with_axes([1, None, 0])
+        Layout((4, 1, 5), (2,), [Shard(2)])
+        """
+        placements = list(self.placements)
+        for mesh_axis, placement in enumerate(self.placements):
+            if isinstance(placement, Shard):
+                placements[mesh_axis] = Shard(axes.index(placement.axis)) if placement.axis in axes else Replicate()
         cuts = [(0, 1) if axis is None else self.cuts[axis] for axis in axes]
         return Layout([bounds[-1] for bounds in cuts], self.mesh, placements, cuts)
 
     def unsharded(self, axes: Sequence[int]) -> Layout:
-        """With Replicate on the mesh axes that shard `axes`."""
+        """This layout with some array axes whole. Mesh axes that sharded them replicate.
+
+        Parameters
+        ----------
+        axes
+            The array axes to make whole.
+
+        Examples
+        --------
+        >>> spmd.rules.Layout((5, 4), (2, 2)).unsharded([0])
+        Layout((5, 4), (2, 2), [Replicate(), Shard(1)])
+        """
         return self.with_placements(
             [Replicate() if isinstance(each, Shard) and each.axis in axes else each for each in self.placements]
         )
 
     def resolved(self) -> Layout:
-        """This layout with Replicate for every Partial."""
+        """This layout with `Replicate()` for every `Partial`.
+
+        Examples
+        --------
+        >>> spmd.rules.Layout((4,), (2,), [spmd.Partial("sum")]).resolved()
+        Layout((4,), (2,), [Replicate()])
+        """
         return _resolved(self) if self.partial_axes else self
 
 

@@ -11,7 +11,18 @@ REDUCE_OPS = ("sum", "prod", "max", "min", "any", "all")
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Shard:
-    """Each rank holds one range of the array axis `axis`."""
+    """The placement in which each rank holds one range of an array axis.
+
+    Parameters
+    ----------
+    axis
+        The array axis that is cut. A negative one counts from the end.
+
+    Examples
+    --------
+    >>> spmd.simulate(lambda: spmd.zeros((4, 5), placements=[spmd.Shard(1)]).local.shape, 2)
+    [(4, 3), (4, 2)]
+    """
 
     axis: int
 
@@ -24,12 +35,29 @@ class Shard:
 
 @dataclass(frozen=True, slots=True)
 class Replicate:
-    """Each rank holds the same values."""
+    """The placement in which each rank holds the same values.
+
+    Examples
+    --------
+    >>> spmd.simulate(lambda: spmd.zeros((4, 5), placements=[spmd.Replicate()]).local.shape, 2)
+    [(4, 5), (4, 5)]
+    """
 
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Partial:
-    """Each rank holds a contribution; the value is their reduction by `op`."""
+    """The placement in which each rank holds a contribution to a reduction that is still pending.
+
+    Parameters
+    ----------
+    op
+        How the contributions combine: `"sum"`, `"prod"`, `"max"`, `"min"`, `"any"` or `"all"`.
+
+    Examples
+    --------
+    >>> spmd.simulate(lambda: spmd.arange(4).max().placements, 2)[0]
+    (Partial("max"),)
+    """
 
     op: str = "sum"
 
@@ -40,6 +68,7 @@ class Partial:
         return f'Partial("{self.op}")'
 
 
+#: How an array lies along one axis of a mesh.
 Placement = Shard | Replicate | Partial
 
 

@@ -23,7 +23,15 @@ class Transfer(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """One rank's part in a move. The part that it keeps is a transfer to and from itself."""
+    """One rank's part in a move. The part that it keeps is a transfer to and from itself.
+
+    Parameters
+    ----------
+    sends
+        Each has a `peer`, and the `box` of the source block that goes to it.
+    receives
+        Each has a `peer`, and the `box` of the target block that comes from it.
+    """
 
     sends: tuple[Transfer, ...]
     receives: tuple[Transfer, ...]
@@ -57,7 +65,26 @@ def unmoved(length: int) -> tuple[Segment, ...]:
 
 @lru_cache(maxsize=1024)
 def plan_move(source: Layout, target: Layout, rank: int, maps: Maps | None = None) -> Plan:
-    """What `rank` sends from its `source` block and receives into its `target` block."""
+    """What one rank sends and receives when an array changes its layout.
+
+    Parameters
+    ----------
+    source
+        The layout that the array has, with no `Partial`.
+    target
+        The layout that it is to have, on the same mesh and with no `Partial`.
+    rank
+        The rank whose part is planned.
+    maps
+        For each axis, the segments that say where the target's elements come from; by default the same index.
+
+    Examples
+    --------
+    >>> sharded = spmd.rules.Layout((4,), (2,), [spmd.Shard(0)])
+    >>> plan = spmd.rules.plan_move(sharded, sharded.unsharded([0]), rank=0)
+    >>> [(peer, part.start, part.stop) for peer, (part,) in plan.receives]
+    [(0, 0, 2), (1, 2, 4)]
+    """
     if source.mesh != target.mesh or (maps is None and source.shape != target.shape):
         raise ValueError(f"a move keeps the shape and the mesh: cannot go from {source} to {target}")
     if source.partial_axes or target.partial_axes:

@@ -23,6 +23,24 @@ class Rule(NamedTuple):
     A letter names an axis, as in `einsum`; `1` is an axis of length one and `...` stands for axes that
     broadcast. `"ij,jk->ik sum(j)"` is a matrix product and `"ij->ij whole(j)"` sorts rows. An input axis
     that neither reaches the output nor is reduced must be whole.
+
+    Parameters
+    ----------
+    inputs
+        The letters of each operand's axes.
+    output
+        The letters of the result's axes.
+    op
+        The reduction, as for `Partial`, if there is one.
+    reduced
+        The letters that `op` reduces.
+    whole
+        The letters that must not be sharded.
+
+    Examples
+    --------
+    >>> str(spmd.rules.Rule(("ij", "jk"), "ik", "sum", "j"))
+    'ij,jk->ik sum(j)'
     """
 
     inputs: tuple[str, ...]
@@ -37,7 +55,18 @@ class Rule(NamedTuple):
         return f"{','.join(self.inputs)}->{self.output}{reduction}{whole}"
 
     def for_ranks(self, ndims: Sequence[int]) -> Rule:
-        """This rule with `...` spelled out for operands of `ndims` axes."""
+        """This rule with `...` spelled out as letters.
+
+        Parameters
+        ----------
+        ndims
+            How many axes each operand has.
+
+        Examples
+        --------
+        >>> str(spmd.rules.parse("...i,...i->... sum(i)").for_ranks([3, 2]))
+        'abi,bi->ab sum(i)'
+        """
         if len(ndims) != len(self.inputs):
             raise ValueError(f"rule '{self}' takes {len(self.inputs)} operands, not {len(ndims)}")
         spans = [ndim - len(term.replace(_ELLIPSIS, "")) for term, ndim in zip(self.inputs, ndims)]
@@ -52,7 +81,18 @@ class Rule(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def parse(rule: str | Rule) -> Rule:
-    """The rule that a line such as `"ij->i sum(j)"` describes."""
+    """The rule that a line describes.
+
+    Parameters
+    ----------
+    rule
+        A line such as `"ij->i sum(j)"`. A `Rule` is returned as it is.
+
+    Examples
+    --------
+    >>> spmd.rules.parse("ij->i sum(j)")
+    Rule(inputs=('ij',), output='i', op='sum', reduced='j', whole='')
+    """
     if isinstance(rule, Rule):
         return rule
     match = _LINE.fullmatch(re.sub(r"->\s+(?!\s*\w+\()", "->", rule))
