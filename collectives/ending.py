@@ -41,7 +41,8 @@ class _Exit:
         self._usual_flush()
         if sys._getframe().f_back is None and self._was_raised():
             exits = [each for each in gc.get_objects() if issubclass(type(each), SystemExit)]
-            self._code = exits[0].code if len(exits) == 1 else self._code
+            if len(exits) == 1:
+                self._code = exits[0].code
 
     def _was_raised(self) -> bool:
         """A script that has caught its `SystemExit` goes on, and then returns."""
@@ -77,9 +78,8 @@ def _leave(process: int, ending: _Exit | None) -> None:
             leave(has_failed=False)
         elif not leave(has_failed=True):
             # The others may be in a wait that is not spmd's.
-            end_the_job(
-                f"it called sys.exit({code!r}), and other ranks went on\n", code if isinstance(code, int) else 1
-            )
+            status = code if isinstance(code, int) else 1
+            end_the_job(f"it called sys.exit({code!r}), and other ranks went on\n", status)
 
 
 def _watch_for_finalize() -> None:

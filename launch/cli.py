@@ -14,7 +14,7 @@ from functools import partial
 from itertools import product
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from tabulate import tabulate
 
@@ -27,9 +27,11 @@ from .info import findings
 from .launcher import LauncherError, job_command, job_environment, script_arguments
 from .traced_jobs import launch_traced
 
+Item = TypeVar("Item")
 
-def _listing(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:
-    def comma_separated_list(text: str) -> list[Any]:
+
+def _listing(convert: Callable[[str], Item]) -> Callable[[str], list[Item]]:
+    def comma_separated_list(text: str) -> list[Item]:
         return [convert(word) for word in text.split(",")]
 
     return comma_separated_list
@@ -102,7 +104,8 @@ def _run(options: argparse.Namespace) -> int:
 
 def _check(options: argparse.Namespace) -> int:
     arguments = _checked_script(options)
-    meshes = [(ranks,) for ranks in options.ranks or ([1] if options.meshes else [1, 2, 3, 4])] + options.meshes
+    default_ranks = [1] if options.meshes else [1, 2, 3, 4]
+    meshes = [(ranks,) for ranks in options.ranks or default_ranks] + options.meshes
     if min(map(min, meshes)) < 1 or any(count is not None and count < 1 for count in options.threads):
         raise ValueError("rank counts, mesh lengths and thread counts must be at least 1")
     if unknown := set(options.devices) - {"cpu", "cuda"}:
@@ -126,7 +129,7 @@ def _check(options: argparse.Namespace) -> int:
     )
     print(json.dumps(report.as_json(), indent=2) if options.json else report)
     if options.save_baseline and report.status == SAME:
-        save_baseline(options.save_baseline, report.runs[bool(options.baseline)].trace)
+        save_baseline(options.save_baseline, next(run.trace for run in report.runs if run.setups))
     return report.status
 
 

@@ -41,9 +41,9 @@ def _gpu() -> tuple[list[tuple[str, str]], list[str]]:
     from cupy.cuda import nccl
 
     rows += [("GPUs", ", ".join(names)), ("NCCL", str(nccl.get_version()) if nccl.available else "none")]
-    return rows, [] if nccl.available else [
-        "without NCCL, MPI carries GPU data through the host: install the `cuda` extra"
-    ]
+    if not nccl.available:
+        return rows, ["without NCCL, MPI carries GPU data through the host: install the `cuda` extra"]
+    return rows, []
 
 
 def findings() -> tuple[list[tuple[str, str]], list[str]]:

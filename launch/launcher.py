@@ -71,7 +71,9 @@ def mpiexec_command(ranks: int, settings: Mapping[str, str]) -> list[str]:
     path, open_mpi = find_launcher()
     command = [path, "-n", str(ranks)]
     if open_mpi:
-        command += ["--oversubscribe", "--bind-to", "none", *["--allow-run-as-root"] * (os.geteuid() == 0)]
+        command += ["--oversubscribe", "--bind-to", "none"]
+        if os.geteuid() == 0:
+            command.append("--allow-run-as-root")
         command += [word for name in settings for word in ("-x", name)]
     return command
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import inspect
 import traceback
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable, Sequence
 from functools import partial
-from typing import Any
 
 import pytest
 
@@ -70,8 +69,15 @@ def _as_one_of_the_ranks(item: pytest.Function, orders: Orders) -> None:
         raise
 
 
-def _setups(ranks: Any = (1, 2, 3, 4), meshes: Any = (), devices: Any = None, mpi: bool = False) -> list[Setup]:
-    shapes = [(count,) for count in ([ranks] if isinstance(ranks, int) else ranks)] + list(map(tuple, meshes))
+def _setups(
+    ranks: int | Iterable[int] = (1, 2, 3, 4),
+    meshes: Iterable[Sequence[int]] = (),
+    devices: Sequence[str] | None = None,
+    mpi: bool = False,
+) -> list[Setup]:
+    if isinstance(ranks, int):
+        ranks = [ranks]
+    shapes = [(count,) for count in ranks] + [tuple(shape) for shape in meshes]
     return [Setup(shape, device) for device in devices or [config.default_device()] for shape in shapes]
 
 
@@ -96,7 +102,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
     """When pytest itself runs on several ranks, they leave a test with a mesh together, and fail together."""
     used = getattr(item, "funcargs", {}).get("mesh")
     if not isinstance(used, Mesh) or used.size == 1 or item.get_closest_marker("spmd"):

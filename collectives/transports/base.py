@@ -41,7 +41,10 @@ class Transport(ABC):
         import cupy
         from cupyx import empty_like_pinned
 
-        staged = [(peer, array.get(out=empty_like_pinned(array), blocking=False)) for peer, array in sends]
+        array: cupy.ndarray
+        staged = []
+        for peer, array in sends:
+            staged.append((peer, array.get(out=empty_like_pinned(array), blocking=False)))
         landings = [(peer, empty_like_pinned(array)) for peer, array in receives]
         cupy.cuda.get_current_stream().synchronize()
         self.exchange(staged, landings)

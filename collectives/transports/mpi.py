@@ -122,9 +122,8 @@ class MpiTransport(Transport):
                 data = array.reshape(-1).view(np.uint8)
                 for offset in range(0, len(data), _LONGEST_MESSAGE):
                     requests.append(start(data[offset : offset + _LONGEST_MESSAGE], peer, _DATA_TAG))
-        wait(
-            partial(MPI.Request.Testall, requests), self.rank, [peer for peer, _ in receives or sends], moves_data=True
-        )
+        peers = [peer for peer, _ in receives or sends]
+        wait(partial(MPI.Request.Testall, requests), self.rank, peers, moves_data=True)
 
     def exchange_from_gpu(self, sends: Messages, receives: Messages) -> None:
         if not config.mpi_takes_gpu_buffers():

@@ -32,6 +32,10 @@ class Ranks(Protocol):
     def share(self, call: str, value: str, /) -> Sequence[str]: ...
 
 
+def _address(array: cupy.ndarray) -> int:
+    return array.data.ptr
+
+
 class NcclTransport:
     def __init__(self, group: Ranks) -> None:
         own_id = bytes(nccl.get_unique_id()).hex() if group.rank == 0 else ""
@@ -58,7 +62,7 @@ class NcclTransport:
         nccl.groupStart()
         for start, messages in ((self._comm.send, sends), (self._comm.recv, receives)):
             for peer, array in messages:
-                start(array.data.ptr, array.nbytes, nccl.NCCL_UINT8, peer, stream)
+                start(_address(array), array.nbytes, nccl.NCCL_UINT8, peer, stream)
         nccl.groupEnd()
 
     def can_reduce(self, words: Array, merge: np.ufunc) -> bool:
@@ -68,7 +72,7 @@ class NcclTransport:
         """In place, on contiguous integers."""
         stream = cupy.cuda.get_current_stream().ptr
         self._comm.allReduce(
-            words.data.ptr, words.data.ptr, words.size, self._types[words.dtype], self._ops[merge], stream
+            _address(words), _address(words), words.size, self._types[words.dtype], self._ops[merge], stream
         )
 
 

@@ -14,14 +14,16 @@ import shutil
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from ...io.npy import CHECKPOINT_MAGIC
 from ...kernels.compiler.cache import digest
+
+FilePath = str | bytes | os.PathLike
 
 _own_work = threading.local()
 _SMALL_FILE_BYTES = 1 << 20
@@ -53,7 +55,7 @@ def _files_in(path: str) -> list[str]:
     return [os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names]
 
 
-def _located(path: Any, folder_descriptor: int | None = None) -> str:
+def _located(path: FilePath, folder_descriptor: int | None = None) -> str:
     """An absolute path whose last part may still be a link."""
     start = "" if folder_descriptor in (None, -1) else f"/proc/self/fd/{folder_descriptor}"
     folder, name = os.path.split(os.path.join(start, os.fsdecode(path)).rstrip("/"))
@@ -118,11 +120,13 @@ class Keeper:
         if target:
             self._before_a_change(target)
 
-    def _before_a_command(self, command: Any, folder: Any) -> None:
+    def _before_a_command(self, command: FilePath | Sequence[FilePath], folder: FilePath | None) -> None:
         """Another program may do anything with the checkpoints that it is told of."""
         for path in list(self.loaded):
             self.keep(path)
-        parts = [os.fsdecode(part) for part in (command if isinstance(command, list | tuple) else [command])]
+        if isinstance(command, str | bytes | os.PathLike):
+            command = [command]
+        parts = [os.fsdecode(part) for part in command]
         words = {*parts, *(word for part in parts for word in re.split(r"""[\s'";&|<>=()]+""", part))}
         paths = [_located(os.path.join(os.fsdecode(folder or ""), word)) for word in words if 0 < len(word) < 200]
         named = [found for path in paths for found in {path, *glob.glob(path)} if _is_checkpoint(found)]

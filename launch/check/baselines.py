@@ -5,13 +5,24 @@ from __future__ import annotations
 import json
 import os
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypedDict, TypeVar
 
 from .output import Output, Printed
 from .traces import Event, Trace, Value
 
 FORMAT, VERSION = "spmd baseline", 2
 Kind = TypeVar("Kind")
+
+
+class _Version2(TypedDict):
+    """The keys that version 2 adds."""
+
+    on_own_communicator: list[str]
+    has_split_work: bool
+    records_only: bool
+    mesh: list[int]
+    #: The first fields of each `Printed`.
+    output: list[tuple[str, int, str, bool, bool]]
 
 
 def save_baseline(path: Path, trace: Trace) -> None:
@@ -36,7 +47,7 @@ def _checked(value: object, kind: type[Kind]) -> Kind:
     return value
 
 
-def _event(key: str, name: str, line: str, values: dict[str, list[Any]]) -> Event:
+def _event(key: str, name: str, line: str, values: dict[str, tuple[str, int, int | None, str | None]]) -> Event:
     described = {
         role: Value(_checked(kind, str), _checked(digest, int), unordered, text and _checked(text, str))
         for role, (kind, digest, unordered, text) in values.items()
@@ -53,15 +64,14 @@ def _from_version_1(events: list[Event]) -> Trace:
     return Trace(events, has_threads=False)
 
 
-def _from_version_2(events: list[Event], stored: dict[str, Any]) -> Trace:
+def _from_version_2(events: list[Event], stored: _Version2) -> Trace:
     marked = set(stored["on_own_communicator"])
     for event in events:
         event.on_own_communicator = event.key in marked
     by_rank: dict[int, list[Printed]] = {}
-    for text, rank, line, *flags in stored["output"]:
-        by_rank.setdefault(rank, []).append(
-            Printed(_checked(text, str), _checked(rank, int), _checked(line, str), *flags)
-        )
+    for text, rank, line, reads_a_clock, in_main_thread in stored["output"]:
+        printed = Printed(_checked(text, str), _checked(rank, int), _checked(line, str), reads_a_clock, in_main_thread)
+        by_rank.setdefault(rank, []).append(printed)
     mesh = tuple(_checked(length, int) for length in stored["mesh"])
     if min(mesh) < 1:
         raise ValueError(mesh)

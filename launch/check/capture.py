@@ -57,7 +57,9 @@ def _lines_of(folder: Path, rank: int) -> list[Printed]:
         end += len(raw)
         while notes and notes[-1][1] < end:
             after = notes.pop()[4]
-        line, in_main_thread, after = notes[-1][2:] if notes and notes[-1][0] < end else ("", True, after)
+        line, in_main_thread = "", True
+        if notes and notes[-1][0] < end:
+            line, in_main_thread, after = notes[-1][2:]
         if text := dates.sub("today", raw.decode(errors="backslashreplace").rstrip()):
             lines.append(Printed(text, rank, line, bool(_CLOCKS.search(source_at(line))), in_main_thread, after))
     return lines

@@ -6,20 +6,30 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from .backups import checkpoints_restored
 from .capture import read_output
 from .output import Comparison, Output, Printed, lines_with_computed_times
-from .report import DIVERGED, FAILED, SAME, Report, Run, Setup
+from .report import DIVERGED, FAILED, SAME, Divergence, Report, Run, Setup
 from .tracer import Orders
-from .traces import Event, Parting, Trace, differences, first_parting, read_dump, read_trace
+from .traces import Details, Event, Parting, Trace, Value, differences, first_parting, read_dump, read_trace
 
 #: Runs the program under these orders, and gives the cause of its failure, if any.
 Launch = Callable[[Setup, Orders], str | None]
 Step = TypeVar("Step", Event, Printed)
+Found = TypeVar("Found")
+
+
+class _Side(NamedTuple):
+    """One of two values that differ. It has a `rank` if they come from the same run."""
+
+    run: Run
+    event: Event
+    value: Value
+    rank: int | None = None
 
 
 def _after(events: list[Event], name: str) -> list[Event]:
@@ -50,7 +60,7 @@ def _how_they_differ(one: Run, other: Run) -> str:
     return "after a restart" if len(other.setups) > 1 else "only between layouts"
 
 
-def _described_lines(lines: tuple[Printed | None, Printed | None], one: Run, other: Run) -> dict[str, Any]:
+def _described_lines(lines: tuple[Printed | None, Printed | None], one: Run, other: Run) -> Divergence:
     return {
         "operation": "print",
         "what": "the script prints a differing line",
@@ -66,7 +76,8 @@ def _not_compared(runs: list[Run], excused: list[str], ignored: Sequence[re.Patt
     traces, last = [run.trace for run in runs], runs[-1].trace
     yield "standard error, and files that the script writes by itself" if last.output else "what is printed or written"
     if any(trace.records_only for trace in traces):
-        yield "values that are neither recorded nor printed" + ("" if last.records_only else ", with the baseline")
+        with_what = "" if last.records_only else ", with the baseline"
+        yield f"values that are neither recorded nor printed{with_what}"
     if not traces[0].has_threads:
         yield "printed lines, threads and recorded text with the baseline, which is of version 1: save it again"
     if skipped := sorted({name for trace in traces for name in trace.skipped}):
@@ -83,6 +94,22 @@ def _not_compared(runs: list[Run], excused: list[str], ignored: Sequence[re.Patt
         yield f"printed lines that match {pattern.pattern!r}"
 
 
+def _first_split(trace: Trace) -> Parting | None:
+    for index, event in enumerate(trace.events):
+        if event.split:
+            return Parting(index, event, event, event.split.role)
+    return None
+
+
+def _scalar_details(kind: str, texts: list[str]) -> Details:
+    if kind[0] in "fc":
+        parse = complex if kind[0] == "c" else float
+        a, b = (np.array(parse(text), kind.split()[0]) for text in texts)
+        if details := differences(a, b, None):
+            return details
+    return {"values": texts}
+
+
 class Checker:
     def __init__(
         self,
@@ -96,8 +123,8 @@ class Checker:
         self._records_only, self._ignored, self._has_output = records_only, ignored, has_output
 
     def _execute(
-        self, setups: Sequence[Setup], dump: tuple[str, str] | None, read: Callable[[Path, str | None], Any]
-    ) -> Any:
+        self, setups: Sequence[Setup], dump: tuple[str, str] | None, read: Callable[[Path, str | None], Found]
+    ) -> Found:
         """All but the last of the `setups` stop after their first checkpoint."""
         with tempfile.TemporaryDirectory(prefix="spmd-check-") as root, checkpoints_restored() as backups:
             saved: set[str | None] = set()
@@ -127,8 +154,7 @@ class Checker:
                 failure = "\n  ".join([f"{failure.rstrip()}\nIt last printed:", *last_lines])
             return Run(label, trace, failure, setups)
 
-        run: Run = self._execute(setups, None, read)
-        return run
+        return self._execute(setups, None, read)
 
     def check(self, setups: Sequence[Setup], restart: bool = False, baseline: Trace | None = None) -> Report:
         runs = [Run("the baseline", baseline)] if baseline else []
@@ -145,7 +171,7 @@ class Checker:
         ):
             runs.append(self._run(f"{last.label}, again", *last.setups))
             pairs.insert(0, (last, runs[-1]))
-        unbroken = runs[bool(baseline)]
+        unbroken = runs[1] if baseline else runs[0]
         if restart and not last.failure:
             if not _after(unbroken.trace.events, "save_checkpoint"):
                 return Report(
@@ -188,23 +214,25 @@ class Checker:
     def _report(self, runs: list[Run], pairs: list[tuple[Run, Run]]) -> Report:
         partings = [(parting, one, other) for one, other in pairs if (parting := self._parting(one, other))]
         for run in runs:
-            splits = (
-                Parting(index, event, event, event.split[0])
-                for index, event in enumerate(run.trace.events)
-                if event.split
-            )
-            partings += [(split, run, run)] if (split := next(splits, None)) else []
-            run.verdict = "failed" if run.failure else "reference" if run is runs[0] else "same"
+            if split := _first_split(run.trace):
+                partings.append((split, run, run))
+            if run.failure:
+                run.verdict = "failed"
+            elif run is runs[0]:
+                run.verdict = "reference"
         misprints, excused, computed = [], dict[str, None](), set[str]()
         for one, other in pairs:
             if one.setups == other.setups and one.trace.output and other.trace.output:
                 computed = lines_with_computed_times(one.trace.output, other.trace.output)
         for one, other in pairs:
-            other.verdict = f"same as {one.label}" if one is not runs[0] and not other.failure else other.verdict
-            if (comparison := self._compared_output(one, other, computed)) and comparison.difference:
+            if one is not runs[0] and not other.failure:
+                other.verdict = f"same as {one.label}"
+            if (comparison := self._compared_output(one, other, computed)) is None:
+                continue
+            if comparison.difference:
                 other.verdict = "prints a differing line"
                 misprints.append(_described_lines(comparison.difference, one, other))
-            excused |= comparison.excused if comparison else {}
+            excused |= comparison.excused
         for parting, _, other in sorted(partings, key=lambda each: -each[0].position):
             other.verdict = f"differs at operation {parting.position + 1}"
         if partings:
@@ -230,46 +258,46 @@ class Checker:
         has_used_spmd = bool(other.events or other.skipped or other.records_only)
         return has_used_spmd and bool(one.output and other.output and other.output.without(self._ignored).by_rank)
 
-    def _described(self, parting: Parting, one: Run, other: Run) -> dict[str, Any]:
+    def _described(self, parting: Parting, one: Run, other: Run) -> Divergence:
         index, ours, theirs, role = parting
         event = theirs or ours
         assert event
-        agreed = (each.line for each in reversed(one.trace.events[:index]) if each.line != event.line and each.values)
-        found: dict[str, Any] = {"operation": event.name, "line": event.line, "last_agreed": next(agreed, None)}
-        found |= {"differs": _how_they_differ(one, other), "runs": [one.label, other.label]}
-        if not (role and ours and theirs):
-            names = [each.name if each else "nothing more" for each in (ours, theirs)]
-            return found | {"what": f"one run calls {names[0]} where the other calls {names[1]}"}
-        ranks: Sequence[int | None] = (None, None)
-        if one is other and ours.split:
-            _, *ranks, a, b = ours.split
-            found["runs"] = [f"rank {rank} of {one.label}" for rank in ranks]
+        labels, details = [one.label, other.label], Details()
+        if role and ours and theirs:
+            verb = "gives" if role.startswith(("result", "target")) else "receives"
+            what = f"{event.name} {verb} a differing {role}"
+            if one is other and ours.split:
+                labels = [f"rank {rank} of {one.label}" for rank in ours.split.ranks]
+                sides = [_Side(one, ours, value, rank) for value, rank in zip(ours.split.values, ours.split.ranks)]
+            else:
+                sides = [_Side(one, ours, ours.values[role]), _Side(other, theirs, theirs.values[role])]
+            details = self._details(role, *sides)
         else:
-            a, b = ours.values[role], theirs.values[role]
-        gives = role.startswith(("result", "target"))
-        what = f"{event.name} {'gives' if gives else 'receives'} a differing {role}"
-        return found | {"what": what} | self._details(role, (one, ours, ranks[0], a), (other, theirs, ranks[1], b))
+            names = [each.name if each else "nothing more" for each in (ours, theirs)]
+            what = f"one run calls {names[0]} where the other calls {names[1]}"
+        agreed = (each.line for each in reversed(one.trace.events[:index]) if each.line != event.line and each.values)
+        return {
+            "operation": event.name,
+            "what": what,
+            "line": event.line,
+            "last_agreed": next(agreed, None),
+            "differs": _how_they_differ(one, other),
+            "runs": labels,
+            **details,
+        }
 
-    def _details(self, role: str, *sides: tuple[Run, Event, int | None, Any]) -> dict[str, Any]:
+    def _details(self, role: str, one: _Side, other: _Side) -> Details:
         """Scalars are in the traces. For an array, both runs are repeated up to that value."""
-        a, b = (side[3] for side in sides)
+        a, b = one.value, other.value
         if a.kind != b.kind:
             return {"values": [a.kind, b.kind]}
         if a.text and b.text:
-            numbers = (
-                []
-                if a.kind[0] not in "fc"
-                else [
-                    np.array(complex(each.text) if a.kind[0] == "c" else float(each.text), a.kind.split()[0])
-                    for each in (a, b)
-                ]
-            )
-            return (numbers and differences(numbers[0], numbers[1], None)) or {"values": [a.text, b.text]}
-        if not all(run.setups for run, *_ in sides):
+            return _scalar_details(a.kind, [a.text, b.text])
+        if not (one.run.setups and other.run.setups):
             return {}
         self._progress("both again, for the values")
-        first, second = (
-            self._execute(run.setups, (event.key, role), lambda folder, _, rank=rank: read_dump(folder, rank))  # type: ignore[misc]
-            for run, event, rank, _ in sides
-        )
-        return (first and second and differences(first[0], second[0], first[1])) or {}
+        first, second = self._dumped(role, one), self._dumped(role, other)
+        return differences(first[0], second[0], first[1]) if first and second else {}
+
+    def _dumped(self, role: str, side: _Side) -> tuple[np.ndarray, np.ndarray | None] | None:
+        return self._execute(side.run.setups, (side.event.key, role), lambda folder, _: read_dump(folder, side.rank))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 from tabulate import tabulate
 
 from .capture import source_at
-from .traces import Trace
+from .traces import Details, Trace
 
 SAME, DIVERGED, FAILED = 0, 1, 2
 
@@ -28,10 +28,40 @@ class Setup(NamedTuple):
         return "x".join(map(str, self.mesh))
 
     def __str__(self) -> str:
-        parts = [f"mesh {self.mesh_text}" if len(self.mesh) > 1 else f"{self.ranks} rank{'s' * (self.ranks > 1)}"]
-        return ", ".join(
-            parts + [self.device] * (self.device != "cpu") + [f"{self.threads} threads"] * bool(self.threads)
-        )
+        if len(self.mesh) > 1:
+            text = f"mesh {self.mesh_text}"
+        else:
+            text = "1 rank" if self.ranks == 1 else f"{self.ranks} ranks"
+        if self.device != "cpu":
+            text += f", {self.device}"
+        if self.threads:
+            text += f", {self.threads} threads"
+        return text
+
+
+class Divergence(Details):
+    """The first difference. `docs/checking.md` explains the keys."""
+
+    operation: str
+    what: str
+    line: str
+    last_agreed: str | None
+    differs: str
+    runs: list[str]
+
+
+class RunJson(TypedDict):
+    run: str
+    operations: int
+    result: str
+
+
+class ReportJson(TypedDict):
+    status: int
+    runs: list[RunJson]
+    divergence: Divergence | None
+    problem: str | None
+    not_compared: list[str]
 
 
 @dataclass
@@ -48,15 +78,18 @@ class Run:
 class Report:
     status: int
     runs: list[Run]
-    #: What `docs/checking.md` lists, if the runs diverge.
-    divergence: dict[str, Any] | None = None
+    divergence: Divergence | None = None
     problem: str | None = None
     not_compared: list[str] = field(default_factory=list)
 
-    def as_json(self) -> dict[str, Any]:
-        runs = [{"run": run.label, "operations": len(run.trace.events), "result": run.verdict} for run in self.runs]
-        verdict = {"divergence": self.divergence, "problem": self.problem, "not_compared": self.not_compared}
-        return {"status": self.status, "runs": runs, **verdict}
+    def as_json(self) -> ReportJson:
+        return ReportJson(
+            status=self.status,
+            runs=[RunJson(run=run.label, operations=len(run.trace.events), result=run.verdict) for run in self.runs],
+            divergence=self.divergence,
+            problem=self.problem,
+            not_compared=self.not_compared,
+        )
 
     def __str__(self) -> str:
         if self.divergence:
@@ -69,7 +102,7 @@ class Report:
         return "\n".join([tabulate(self.as_json()["runs"], "keys"), "", *lines])
 
 
-def _divergence_text(found: dict[str, Any]) -> list[str]:
+def _divergence_text(found: Divergence) -> list[str]:
     lines = [f"First difference: {found['what']}", *_shown(found["line"])]
     lines.append(f"It differs {found['differs']}: {' against '.join(found['runs'])}.")
     if found["operation"] == "print":
@@ -90,4 +123,6 @@ def _divergence_text(found: dict[str, Any]) -> list[str]:
 
 
 def _shown(line: str) -> list[str]:
-    return [f"  {text}" for text in (line, source_at(line) and f"  {source_at(line)}") if text]
+    if source := source_at(line):
+        return [f"  {line}", f"    {source}"]
+    return [f"  {line}"] if line else []

@@ -11,16 +11,31 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import ParamSpec, Protocol, TypeVar
 
-if TYPE_CHECKING:
-    from .tracer import Tracer
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 _local = threading.local()
 
 
+class Observer(Protocol):
+    """What is told of a strand's operations, and of those of the strands that it starts."""
+
+    @property
+    def is_active(self) -> bool: ...
+
+    @property
+    def around(self) -> Callable[..., object]:
+        """Runs an operation of a strand."""
+
+    @property
+    def settled(self) -> Callable[..., None]:
+        """Takes a pending result that has got its value."""
+
+
 class Strand:
-    def __init__(self, tracer: Tracer, path: tuple[tuple[int, str, int], ...] = ()) -> None:
+    def __init__(self, tracer: Observer, path: tuple[tuple[int, str, int], ...] = ()) -> None:
         #: For this strand and each before it: how many operations its starter had made, its function, and its number.
         self.tracer, self.path = tracer, path
         self._name = "".join(f"thread {function} {number}: " for _, function, number in path)
@@ -39,11 +54,11 @@ class Strand:
         self._counts[sequence] += 1
         return key
 
-    def starting(self, function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    def starting(self, function: Callable[Parameters, Result], name: str) -> Callable[Parameters, Result]:
         self._counts[f"thread {name}"] += 1
         child = Strand(self.tracer, (*self.path, (self.operations, name, self._counts[f"thread {name}"])))
 
-        def run(*arguments: Any, **options: Any) -> Any:
+        def run(*arguments: Parameters.args, **options: Parameters.kwargs) -> Result:
             with following(child):
                 return function(*arguments, **options)
 
@@ -82,7 +97,13 @@ def follow_new_threads() -> None:
             thread.run = strand.starting(thread.run, name)  # type: ignore[method-assign]
         usual_start(thread)
 
-    def submit(pool: ThreadPoolExecutor, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Future:
+    def submit(
+        pool: ThreadPoolExecutor,
+        function: Callable[Parameters, Result],
+        /,
+        *arguments: Parameters.args,
+        **options: Parameters.kwargs,
+    ) -> Future[Result]:
         if strand := current_strand():
             function = strand.starting(function, _name_of(function))
         return usual_submit(pool, function, *arguments, **options)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
@@ -23,6 +23,50 @@ class Value(NamedTuple):
     text: str | None
 
 
+class Summary(NamedTuple):
+    """One rank's part of a value. JSON holds it as a list."""
+
+    kind: str
+    #: The start and stop of a block on each axis, or the rank that holds some rows by their ids.
+    place: list[list[int]] | int
+    digest: int
+    unordered: int | None
+    text: str | None
+
+    @property
+    def is_whole(self) -> bool:
+        if isinstance(self.place, int):
+            return False
+        return not self.place or self.kind.endswith(str(tuple(stop - start for start, stop in self.place)))
+
+
+class TraceLine(TypedDict, total=False):
+    """A line of one rank's trace: an event, the late values of an event, or one other fact about the run."""
+
+    key: str
+    name: str
+    line: str
+    #: By role. A value that is pending has None, and may follow in a later line.
+    values: dict[str, Summary | None]
+    #: The strand's path, and how many operations it had made.
+    strand: Sequence[tuple[int, str, int]]
+    after: int
+    on_own_communicator: bool
+    finished: int
+    saved: str | None
+    loaded: str | None
+    skipped: str
+    is_split: bool
+
+
+class Split(NamedTuple):
+    """A value that differs between two ranks that should have the same."""
+
+    role: str
+    ranks: tuple[int, int]
+    values: tuple[Value, Value]
+
+
 @dataclass
 class Event:
     key: str
@@ -32,8 +76,7 @@ class Event:
     values: dict[str, Value]
     #: Whether the script gave its ranks as an MPI communicator, which on other layouts may be a part of the job.
     on_own_communicator: bool = False
-    #: The role of a value that differs between ranks that should all have the same, those ranks, and their values.
-    split: tuple[str, int, int, Value, Value] | None = None
+    split: Split | None = None
 
     @property
     def is_record(self) -> bool:
@@ -74,25 +117,25 @@ class Trace:
         return any("(rows" in value.kind for event in self.events for value in event.values.values())
 
 
-def lines_of(folder: Path, rank: int) -> Iterator[dict[str, Any]]:
+def lines_of(folder: Path, rank: int) -> Iterator[TraceLine]:
     path = folder / f"{rank}.trace"
     if path.exists():
         with open(path, "rb") as file:
             yield from (json.loads(line) for line in file if line.endswith(b"\n"))
 
 
-def _joined(event: Event, role: str, by_rank: dict[int, list[Any]]) -> Value:
+def _joined(event: Event, role: str, by_rank: dict[int, Summary]) -> Value:
     parts: dict[str, tuple[int, Value]] = {}
-    for rank, (kind, place, *rest) in by_rank.items():
-        own = Value(kind, *rest)
-        first, theirs = parts.setdefault(str(place), (rank, own))
+    for rank, summary in by_rank.items():
+        own = Value(summary.kind, summary.digest, summary.unordered, summary.text)
+        first, theirs = parts.setdefault(str(summary.place), (rank, own))
         if own != theirs and not event.split:
-            event.split = role, first, rank, theirs, own
+            event.split = Split(role, (first, rank), (theirs, own))
     _, digests, unordered, _ = zip(*(value for _, value in parts.values()))
     return own._replace(digest=sum(digests) % 2**64, unordered=None if None in unordered else sum(unordered) % 2**64)
 
 
-def _place(line: dict[str, Any], arrival: int) -> list[tuple]:
+def _place(line: TraceLine, arrival: int) -> list[tuple]:
     """A thread's events follow the operation after which it was started."""
     return [*((operations, 1, *rest) for operations, *rest in line["strand"]), (line["after"], 0, "", arrival)]
 
@@ -100,7 +143,7 @@ def _place(line: dict[str, Any], arrival: int) -> list[tuple]:
 def read_trace(folder: Path, ranks: int) -> Trace:
     trace, events, places = Trace(), dict[str, Event](), dict[str, list[tuple]]()
     #: By key, role and rank.
-    found: dict[str, dict[str, dict[int, Any]]] = defaultdict(dict)
+    found: dict[str, dict[str, dict[int, Summary]]] = defaultdict(dict)
     for rank in range(ranks):
         for line in lines_of(folder, rank):
             if "finished" in line:
@@ -119,26 +162,21 @@ def read_trace(folder: Path, ranks: int) -> Trace:
                 places[key] = _place(line, len(places))
             if "name" in line and line["name"] != events[key].name and not events[key].split:
                 ours, theirs = (Value(name, 0, None, None) for name in (events[key].name, line["name"]))
-                events[key].split = "call", 0, rank, ours, theirs
-            for role, described in line["values"].items():
-                found[key].setdefault(role, {}).update({rank: described} if described else {})
+                events[key].split = Split("call", (0, rank), (ours, theirs))
+            for role, summary in line["values"].items():
+                by_rank = found[key].setdefault(role, {})
+                if summary:
+                    by_rank[rank] = Summary(*summary)
     for key in sorted(events, key=places.__getitem__):
         event = events[key]
         for role, by_rank in found[key].items():
             # Whole values need not be on every rank, but blocks add up only if none is missing.
-            if len(by_rank) == ranks or (
-                by_rank and all(each[1] == [] or _is_whole(each) for each in by_rank.values())
-            ):
+            if len(by_rank) == ranks or (by_rank and all(each.is_whole for each in by_rank.values())):
                 event.values[role] = _joined(event, role, by_rank)
             else:
                 trace.unseen.append(event.line)
         trace.events.append(event)
     return trace
-
-
-def _is_whole(described: list[Any]) -> bool:
-    kind, place = described[:2]
-    return isinstance(place, list) and kind.endswith(str(tuple(stop - start for start, stop in place)))
 
 
 class Parting(NamedTuple):
@@ -162,9 +200,10 @@ def first_parting(
             is_shuffled = in_any_order and not one.is_record and a.unordered is not None and a.unordered == b.unordered
             if (a.kind, a.text) != (b.kind, b.text) or (a.digest != b.digest and not is_shuffled and a.text is None):
                 return Parting(index, one, other, role)
-    if both_whole and len(ours) != len(theirs):
-        index = min(len(ours), len(theirs))
-        return Parting(index, *(events[index] if index < len(events) else None for events in (ours, theirs)), None)  # type: ignore[call-arg, arg-type]
+    if both_whole and len(ours) < len(theirs):
+        return Parting(len(ours), None, theirs[len(ours)], None)
+    if both_whole and len(ours) > len(theirs):
+        return Parting(len(theirs), ours[len(theirs)], None, None)
     return None
 
 
@@ -189,20 +228,32 @@ def _ordinal(number: np.ndarray) -> int:
     return -bits if np.signbit(number) else bits
 
 
-def differences(a: np.ndarray, b: np.ndarray, ids: np.ndarray | None) -> dict[str, Any] | None:
+class Details(TypedDict, total=False):
+    """What is known of how two values differ."""
+
+    #: So many elements of `size` differ, the first at `index`.
+    differing: int
+    size: int
+    index: list[int]
+    values: list[str]
+    ulps: int | None
+
+
+def differences(a: np.ndarray, b: np.ndarray, ids: np.ndarray | None) -> Details:
     if (a.shape, a.dtype) != (b.shape, b.dtype):
-        return None
+        return {}
     differs = np.zeros(a.shape, bool)
     for p, q in ((a.real, b.real), (a.imag, b.imag)):
         differs |= ((p != q) | (np.signbit(p) != np.signbit(q))) & ~(np.isnan(p) & np.isnan(q))
     if not differs.any():
-        return None
+        return {}
     index = [int(each) for each in np.unravel_index(differs.argmax(), a.shape)]
     first, second = np.asarray(a[tuple(index)]), np.asarray(b[tuple(index)])
     ulps = None
     if a.dtype.kind in "fc" and not np.isnan([first, second]).any():
         ulps = max(abs(_ordinal(p) - _ordinal(q)) for p, q in ((first.real, second.real), (first.imag, second.imag)))
-    index[:1] = index[:1] if ids is None else [int(ids[index[0]])]
+    if ids is not None:
+        index[0] = int(ids[index[0]])
     return {
         "differing": int(differs.sum()),
         "size": a.size,
