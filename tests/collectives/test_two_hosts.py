@@ -48,6 +48,7 @@ def hosts():
             subprocess.run(["ip", "netns", "delete", name], capture_output=True)
 
 
+@pytest.mark.slow
 def test_two_hosts_give_the_bits_of_one(hosts, tmp_path):
     launcher, is_open_mpi = find_launcher()
     remote = tmp_path / "remote"

@@ -24,6 +24,7 @@ def report_of(*arguments):
     return report
 
 
+@pytest.mark.slow
 def test_every_example_passes(tmp_path):
     job = check(one_after_another(tmp_path, ["field_stats", *FINGERPRINTS]), "--ranks", "1", "--meshes", "2x2")
     assert job.returncode == 0, job.stdout
@@ -48,8 +49,11 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize(("line", "what", "differs"), FAULTS.values(), ids=FAULTS)
-def test_planted_faults(tmp_path, line, what, differs):
+@pytest.mark.parametrize(
+    "fault", ["raw sum", *(pytest.param(name, marks=pytest.mark.slow) for name in list(FAULTS)[1:])]
+)
+def test_planted_faults(tmp_path, fault):
+    line, what, differs = FAULTS[fault]
     path = script(tmp_path, f"{START}    {line}\n    spmd.print(total, y.sum())")
     report = report_of(path, "--ranks", "1,2")
     found = report["divergence"]
@@ -58,6 +62,7 @@ def test_planted_faults(tmp_path, line, what, differs):
     assert found["values"][0] != found["values"][1]
 
 
+@pytest.mark.slow
 def test_the_report_counts_elements_and_ulps(tmp_path):
     body = """
         x = spmd.ones((6, 3))
@@ -76,6 +81,7 @@ def test_the_report_counts_elements_and_ulps(tmp_path):
         assert text in job.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("noise", "status"), [("at=ids", 0), ("at=np.arange(len(ids))", 1)])
 def test_particles_in_any_order(tmp_path, noise, status):
     body = f"""
@@ -94,6 +100,7 @@ def test_particles_in_any_order(tmp_path, noise, status):
     assert check(script(tmp_path, body), "--ranks", "1,2").returncode == status
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
@@ -107,6 +114,7 @@ def test_failures_exit_with_two(tmp_path, body, cause):
     assert report["status"] == 2 and cause in report["problem"]
 
 
+@pytest.mark.slow
 def test_restart_leaves_checkpoints_as_they_were(tmp_path):
     heat, state = ROOT / "examples" / "heat.py", tmp_path / "state"
     options = "--restart", "--ranks", "2", "--size", 16, "--every", 3, "--checkpoint", state
@@ -122,6 +130,7 @@ def test_restart_leaves_checkpoints_as_they_were(tmp_path):
 BASELINE_SCRIPT = "x = spmd.random.Generator(1).normal(size=(5, 4))\nspmd.record('total', float(np.exp(x).sum()))"
 
 
+@pytest.mark.slow
 def test_baselines(tmp_path):
     path, kept = script(tmp_path, BASELINE_SCRIPT), tmp_path / "kept.json"
     assert (
@@ -157,14 +166,17 @@ USERS_TESTS = """
 """
 
 
-@pytest.mark.parametrize("mpi", [False, True])
+@pytest.mark.parametrize("mpi", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_pytest_marker(tmp_path, mpi):
     (tmp_path / "test_users.py").write_text(textwrap.dedent(USERS_TESTS.format(mpi=mpi)))
-    out = finished([sys.executable, "-m", "pytest", tmp_path]).stdout
+    # Real ranks each start pytest, which is quicker without the other plugins.
+    plugins = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_PLUGINS": "spmd.launch.pytest_plugin"} if mpi else {}
+    out = finished([sys.executable, "-m", "pytest", tmp_path], **plugins).stdout
     for text in ["2 failed, 1 passed", "local_map gives a differing result", "8 of 8 elements differ", "the cause"]:
         assert text in out
 
 
+@pytest.mark.slow
 def test_an_assertion_on_one_rank_under_pytest_mpi(tmp_path):
     tests = """
         import pytest, spmd
@@ -180,6 +192,7 @@ def test_an_assertion_on_one_rank_under_pytest_mpi(tmp_path):
     assert job.stdout.count("2 failed, 1 passed") == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [["run", "-n", "2"], ["check", "--ranks", "2"]])
 def test_ctrl_c_leaves_no_process(tmp_path, command):
     body = f"""

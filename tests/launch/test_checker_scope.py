@@ -43,6 +43,7 @@ def contents(folder):
     }
 
 
+@pytest.mark.slow
 def test_rotated_checkpoints_are_put_back(tmp_path):
     data = tmp_path / "data"
     (data / "folder").mkdir(parents=True)
@@ -55,6 +56,7 @@ def test_rotated_checkpoints_are_put_back(tmp_path):
     assert (job.returncode, contents(data)) == (0, before), job.stdout
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_a_part_of_the_job(tmp_path):
     body = """
         from mpi4py import MPI
@@ -78,6 +80,7 @@ RAW_SUM = """
 """
 
 
+@pytest.mark.slow
 def test_a_printed_result_that_differs(tmp_path):
     path = script(tmp_path, RAW_SUM)
     job = check(path, "--ranks", "1,2")
@@ -88,6 +91,7 @@ def test_a_printed_result_that_differs(tmp_path):
     assert job.returncode == 0 and "printed lines that match '^total'" in job.stdout
 
 
+@pytest.mark.slow
 def test_times_ranks_and_meshes_may_be_printed(tmp_path):
     body = """
         import datetime, os, time
@@ -104,11 +108,13 @@ def test_times_ranks_and_meshes_may_be_printed(tmp_path):
     assert re.search(r"stayed pending.*job\.py:7.*times, ranks and meshes", " ".join(report["not_compared"]))
 
 
+@pytest.mark.slow
 def test_a_computed_time_is_compared(tmp_path):
     body = "spmd.print(f'stopping time: {len(spmd.ones(8).local) / 7:.8f} s')"
     assert report_of(script(tmp_path, body), "--ranks", "1,2")["divergence"]["operation"] == "print"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("resumed", "status"), [("state['rng']", 0), ("spmd.random.Generator(0)", 1)])
 def test_a_restart_from_a_renamed_checkpoint(tmp_path, resumed, status):
     body = f"""
@@ -129,6 +135,7 @@ def test_a_restart_from_a_renamed_checkpoint(tmp_path, resumed, status):
         assert "did not load the checkpoint that it had saved" in report_of(*arguments, "forgets")["problem"]
 
 
+@pytest.mark.slow
 def test_what_belongs_to_a_checkpoint_is_put_back(tmp_path):
     body = """
         import os, shutil
@@ -189,6 +196,7 @@ def test_which_lines_agree(one, three, agree):
     assert (Comparison(*outputs).difference is None, Comparison(*outputs[::-1]).difference is None) == (agree, agree)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "status"), [("task", 0), ("len(x.local)", 1)])
 def test_operations_in_threads(tmp_path, factor, status):
     body = f"""
@@ -208,6 +216,7 @@ def test_operations_in_threads(tmp_path, factor, status):
     assert not status or report["divergence"]["line"] == f"{path}:11"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("last", "status"), [("1", 0), ("spmd.Mesh().size", 1)])
 def test_nested_records(tmp_path, last, status):
     body = f"""
@@ -233,6 +242,7 @@ def test_fingerprints_of_nested_values():
         spmd.fingerprint(state(w=set()))
 
 
+@pytest.mark.slow
 def test_only_records_count(tmp_path):
     body = """
         mesh, total = spmd.Mesh(device="cpu"), spmd.Accumulator()

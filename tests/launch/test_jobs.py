@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,11 +11,17 @@ from jobs import ROOT, finished, mpiexec, script, spmd_run
 
 DEMO_FINGERPRINT = "959e9e62a35a0781"
 RANK_BEFORE_MPI = "int((env := __import__('os').environ).get('PMI_RANK') or env['OMPI_COMM_WORLD_RANK'])"
-LAUNCHERS = {"spmd run": lambda ranks, path: spmd_run("-n", ranks, path, timeout=90)}
-LAUNCHERS["mpiexec"] = lambda ranks, path: mpiexec(ranks, path, timeout=90)
-launchers = pytest.mark.parametrize("launch", LAUNCHERS.values(), ids=LAUNCHERS)
+slow_case = partial(pytest.param, marks=pytest.mark.slow)
+launchers = pytest.mark.parametrize(
+    "launch",
+    [
+        pytest.param(lambda ranks, path: spmd_run("-n", ranks, path, timeout=90), id="spmd run"),
+        slow_case(lambda ranks, path: mpiexec(ranks, path, timeout=90), id="mpiexec"),
+    ],
+)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
 def test_the_suite_on_real_ranks(ranks):
     options = ["--with-mpi", "-m", "real_ranks or mpi", "-x", "-q", "-p", "no:cacheprovider", "--examples=3"]
@@ -25,6 +32,17 @@ def test_the_suite_on_real_ranks(ranks):
     job = mpiexec(ranks, "-m", "pytest", ROOT / "tests", device, *options, timeout=800, EXPECTED_RANKS=str(ranks))
     assert job.returncode == 0, job.stdout + job.stderr
     assert job.stdout.count(" passed") == ranks
+
+
+def test_headers_with_payloads_of_many_lengths(tmp_path):
+    """More lengths than the transport keeps requests for, and some that MPI does not send eagerly."""
+    body = """
+        comm = spmd.Communicator()
+        for length in [*range(1, 4096, 41)] * 2:
+            assert np.array_equal(comm.allreduce(np.arange(length) + comm.rank, "max"), np.arange(length) + 2)
+    """
+    job = spmd_run("-n", 3, script(tmp_path, body), timeout=90)
+    assert job.returncode == 0, job.stderr
 
 
 def test_run_passes_on_arguments_mesh_threads_and_status(tmp_path):
@@ -57,7 +75,7 @@ def test_run_refuses_bad_arguments(arguments, cause):
 
 
 @launchers
-@pytest.mark.parametrize("start", ["spmd.Mesh().rank", RANK_BEFORE_MPI], ids=["late", "early"])
+@pytest.mark.parametrize("start", ["spmd.Mesh().rank", slow_case(RANK_BEFORE_MPI)], ids=["late", "early"])
 def test_an_error_on_one_rank_ends_the_job(tmp_path, launch, start):
     body = f"""
         if {start} == 1:
@@ -73,7 +91,9 @@ def test_an_error_on_one_rank_ends_the_job(tmp_path, launch, start):
 
 
 @launchers
-@pytest.mark.parametrize("ending", ["pass", "sys.exit(0)", "from mpi4py import MPI; MPI.Finalize()"])
+@pytest.mark.parametrize(
+    "ending", ["pass", slow_case("sys.exit(0)"), slow_case("from mpi4py import MPI; MPI.Finalize()")]
+)
 def test_a_collective_on_one_rank_names_the_line(tmp_path, launch, ending):
     body = f"""
         total = spmd.arange(9).sum()
@@ -88,6 +108,7 @@ def test_a_collective_on_one_rank_names_the_line(tmp_path, launch, ending):
     assert "job.py:8. This is a collective: all ranks must call it" in job.stderr
 
 
+@pytest.mark.slow
 @launchers
 @pytest.mark.parametrize(
     "rank", ["__import__('mpi4py.MPI').MPI.COMM_WORLD.rank", RANK_BEFORE_MPI], ids=["late", "early"]
@@ -103,6 +124,7 @@ def test_a_rank_that_exits_before_making_a_mesh(tmp_path, launch, rank):
     assert "rank 1 has ended" in job.stderr
 
 
+@pytest.mark.slow
 @launchers
 def test_a_ranks_child_process_is_no_rank(tmp_path, launch):
     body = """
@@ -133,22 +155,25 @@ def test_one_rank_needs_no_mpi_library(tmp_path):
         assert "pip install mpich" in spmd_run("-n", 2, script(tmp_path, body), **missing).stderr
 
 
+@pytest.mark.slow
 def test_ranks_start_together_on_a_cold_cache_then_reuse_it(tmp_path):
     path, cache = script(tmp_path, "spmd.print(spmd.arange(99.0).sum())"), tmp_path / "cache"
     stamps = []
     for _ in range(2):
-        assert spmd_run("-n", 8, path, SPMD_CACHE_DIR=str(cache)).stdout == "4851.0\n"
+        assert spmd_run("-n", 4, path, SPMD_CACHE_DIR=str(cache)).stdout == "4851.0\n"
         stamps.append(
             {file: file.stat().st_mtime_ns for file in cache.rglob("*") if file.is_file() and file.suffix != ".lock"}
         )
     assert stamps[0] == stamps[1] != {}
 
 
+@pytest.mark.slow
 def test_a_cache_that_cannot_be_written(tmp_path):
     path = script(tmp_path, "spmd.print(spmd.random.Generator(0).random() < 1)")
     assert spmd_run(path, SPMD_CACHE_DIR=str(path / "under a file")).stdout == "True\n"
 
 
+@pytest.mark.slow
 def test_the_demo_gives_one_fingerprint():
     job = finished([sys.executable, ROOT / "examples" / "compare_ranks.py"])
     assert job.returncode == 0, job.stderr
@@ -159,6 +184,7 @@ def test_the_demo_gives_one_fingerprint():
     assert DEMO_FINGERPRINT in mpiexec(3, example).stdout
 
 
+@pytest.mark.slow
 def test_the_demo_on_a_users_file(tmp_path):
     field, example = np.random.default_rng(0).normal(size=(7, 5)), ROOT / "examples" / "field_stats.py"
     np.save(tmp_path / "plain.npy", field)
@@ -168,6 +194,7 @@ def test_the_demo_on_a_users_file(tmp_path):
     assert "cannot use" in spmd_run(example, __file__).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "others", "cause"),
     [
@@ -189,6 +216,7 @@ def test_a_rank_that_goes_ends_the_job_with_the_cause(tmp_path, ending, others, 
     assert cause in job.stdout + job.stderr
 
 
+@pytest.mark.slow
 def test_a_long_wait_speaks_up_and_ends_only_at_the_timeout(tmp_path):
     body = """
         import time

@@ -44,6 +44,7 @@ def hydra():
         pytest.skip("needs MPICH's launcher")
 
 
+@pytest.mark.slow
 def test_only_spmds_own_threads_follow_the_rank_count(tmp_path, default_threads):
     path, cores = script(tmp_path, BLAS_THREADS), min(len(os.sched_getaffinity(0)), 64)
     for ranks in (1, 2):
@@ -55,6 +56,7 @@ def test_only_spmds_own_threads_follow_the_rank_count(tmp_path, default_threads)
 SIZE = "spmd.print(spmd.Mesh().size, spmd.Communicator().allsum(1))"
 
 
+@pytest.mark.slow
 def test_the_pmi_port_of_mpich(tmp_path, hydra):
     launcher, *options = mpiexec_command(2, {})
     assert finished([launcher, "-pmi-port", *options, sys.executable, script(tmp_path, SIZE)]).stdout == "2 2\n"
@@ -77,6 +79,7 @@ def test_processes_that_mpi_cannot_join_are_refused(tmp_path, monkeypatch, varia
     assert this_launch().local_rank == 1
 
 
+@pytest.mark.slow
 def test_the_shell_of_an_interactive_slurm_step(tmp_path, monkeypatch):
     step = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_PTY_PORT": "45418"}
     terminal = pty.openpty()
@@ -105,6 +108,7 @@ IN_OWN_BARRIER = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("start", "ending", "status"), [("spmd.Mesh()", "sys.exit('bad config')", 1), ("pass", "raise SystemExit(3)", 3)]
 )
@@ -114,6 +118,7 @@ def test_a_failing_exit_ends_the_job(tmp_path, start, ending, status):
     assert job.returncode == status and "and other ranks went on" in job.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["spmd.Mesh()", "pass"])
 def test_a_long_wait_after_a_good_exit_is_reported(tmp_path, start):
     caught = "with __import__('contextlib').suppress(SystemExit): sys.exit(5)"
@@ -122,6 +127,7 @@ def test_a_long_wait_after_a_good_exit_is_reported(tmp_path, start):
     assert job.returncode == 0 and "rank 1 has waited 1 s" in job.stderr
 
 
+@pytest.mark.slow
 def test_a_rank_that_finalizes_before_any_mesh(tmp_path):
     body = IN_OWN_BARRIER.format(start="pass", ending="MPI.Finalize(); sys.exit()", others="spmd.Mesh()")
     assert "rank 1 has ended" in mpiexec(2, script(tmp_path, body), timeout=60).stderr
@@ -135,11 +141,13 @@ LATE_RANK = f"""
 """
 
 
+@pytest.mark.slow
 def test_fatal_mpi_errors_leave_a_healthy_job_alone(tmp_path):
     job = mpiexec(2, script(tmp_path, LATE_RANK), timeout=60, MPI4PY_RC_ERRORS="fatal")
     assert (job.returncode, job.stdout) == (0, "2 2\n"), job.stderr
 
 
+@pytest.mark.slow
 def test_jobs_that_share_a_name_server(tmp_path, hydra):
     launcher, *options = mpiexec_command(2, {})
     if not (program := shutil.which("hydra_nameserver", path=Path(launcher).parent)):
@@ -157,6 +165,7 @@ def test_jobs_that_share_a_name_server(tmp_path, hydra):
             server.kill()
 
 
+@pytest.mark.slow
 def test_process_pools_beside_a_mesh(tmp_path):
     body = f"""
         import multiprocessing
