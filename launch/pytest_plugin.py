@@ -13,7 +13,7 @@ from ..collectives import CollectiveError, simulate
 from ..collectives.errors import RankGoneError
 from ..collectives.transports.process import end_the_job
 from ..collectives.world import group_for
-from ..core.mesh import Mesh
+from ..core.mesh import Mesh, group_of
 from ..kernels.backend import config
 from .check.checker import Checker
 from .check.report import DIVERGED, Setup
@@ -118,11 +118,12 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
 
 
 def _failures(mesh: Mesh, item: pytest.Item, own: str | None) -> list[str]:
+    group = group_of(mesh)
     while True:
         # A rank that is still in one of the test's collectives gets an error from this, and then comes here too.
         try:
-            everyone = mesh._group.share(f"the end of {item.nodeid}", own)
-            mesh._group.start_afresh()
+            everyone = group.share(f"the end of {item.nodeid}", own)
+            group.start_afresh()
             return [f"on rank {rank}: {text}" for rank, text in enumerate(everyone) if text]
         except CollectiveError as error:
             if isinstance(error, RankGoneError):
