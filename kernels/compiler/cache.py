@@ -7,11 +7,12 @@ import hashlib
 import os
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ..backend import config
+from .sources import LIBRARY
 
 _CHECKSUM_BYTES = 32
 #: Longer than a kernel takes to compile. A process that holds an entry for longer may have been stopped.
@@ -22,8 +23,8 @@ def digest(text: str | bytes) -> str:
     return hashlib.sha256(text.encode() if isinstance(text, str) else text).hexdigest()[:24]
 
 
-# A key names functions, not their code. This is read on import, since the files may change while a job runs.
-_SOURCES = digest(b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))))
+# A key names functions, not their code.
+_SOURCES = digest(b"".join(LIBRARY.values()))
 
 
 class Entry:
@@ -85,3 +86,13 @@ def cache_entry(key: str) -> Iterator[Entry]:
             with suppress(OSError):
                 _take_turn(stack.enter_context(open(path.with_suffix(".lock"), "ab")).fileno())
         yield Entry(key, path)
+
+
+def cached(key: str, compile_code: Callable[[], bytes]) -> bytes:
+    """The code that is kept under `key`. If there is none, it is compiled and kept."""
+    with cache_entry(key) as entry:
+        code = entry.read()
+        if code is None:
+            code = compile_code()
+            entry.write(code)
+    return code

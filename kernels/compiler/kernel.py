@@ -20,6 +20,11 @@ Parameter = np.dtype | type
 _MAX_BLOCKS = 1 << 16
 
 
+def fields_of(parameter: Parameter) -> tuple[str, ...]:
+    """The names in a NamedTuple. Other parameters have none."""
+    return getattr(parameter, "_fields", ())
+
+
 class Kernel:
     """A function with fixed parameter types. Arrays are passed as the address of their first element."""
 

@@ -33,9 +33,9 @@ class KernelFunction:
 
     @property
     def _numba_type_(self) -> Any:
-        from ..compiler.cpu_target import device_function
+        from ..compiler.numba_calls import for_numba
 
-        return device_function(self.function)._numba_type_
+        return for_numba(self.function)._numba_type_
 
 
 _ALL: list[KernelFunction] = []

@@ -39,8 +39,8 @@ def test_a_full_disk_only_means_no_caching(tmp_path):
     assert not entries(tmp_path)
 
 
-def test_numbas_settings_and_damaged_entries(tmp_path):
-    assert in_new_process(tmp_path, NUMBA_CACHE_LOCATOR_CLASSES="InTreeCacheLocator").stdout == RIGHT
+def test_damaged_entries(tmp_path):
+    assert in_new_process(tmp_path).stdout == RIGHT
     paths = entries(tmp_path)
     first, second, third = (path.read_bytes() for path in paths)
     for path, damaged in zip(paths, (second, second[:999], third[:-99] + bytes([third[-99] ^ 1]) + third[-98:])):
@@ -64,7 +64,7 @@ def test_no_lock_holds_a_job_up(tmp_path, monkeypatch):
 
 
 def test_numba_switched_off(tmp_path):
-    assert "unset NUMBA_DISABLE_JIT" in in_new_process(tmp_path, NUMBA_DISABLE_JIT="1", SPMD_DEVICE="cpu").stderr
+    assert in_new_process(tmp_path, NUMBA_DISABLE_JIT="1").stdout == RIGHT
 
 
 # Where glibc's `fenv_t` has the control register, and its bits for flushing subnormals and for rounding upward.

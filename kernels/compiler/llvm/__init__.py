@@ -1,0 +1,1 @@
+"""Lowers kernels to LLVM's intermediate representation, for the CPU."""
