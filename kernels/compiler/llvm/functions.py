@@ -28,6 +28,7 @@ from .values import (
     items,
 )
 
+_MOST_UNROLLED = 16
 _serial_numbers = count()
 
 
@@ -142,7 +143,11 @@ class _Body:
             case ast.While(test, body, []):
                 self._while(test, body)
             case ast.For(target, ast.Call(ast.Name("range"), arguments, []), body, []):
-                self._for(target, [cast(self._builder, expressions.value(each), INT64) for each in arguments], body)
+                ends = [expressions.evaluate(each) for each in arguments]
+                if _is_short(ends, body):
+                    self._unrolled(target, range(*ends), body)
+                else:
+                    self._for(target, [cast(self._builder, as_value(end), INT64) for end in ends], body)
             case ast.Continue():
                 self._jump(self._loops[-1].next_turn)
             case ast.Break():
@@ -208,6 +213,11 @@ class _Body:
         self._block(body)
         self._end_loop()
 
+    def _unrolled(self, target: ast.expr, indices: range, body: list[ast.stmt]) -> None:
+        for index in indices:
+            self._assign(target, as_value(index))
+            self._block(body)
+
     def _for(self, target: ast.expr, ends: list[Value], body: list[ast.stmt]) -> None:
         builder, word = self._builder, in_registers(INT64)
         start = ends[0].code if len(ends) > 1 else word(0)
@@ -225,6 +235,14 @@ class _Body:
         self._assign(target, Value(INT64, index))
         self._block(body)
         self._end_loop()
+
+
+def _is_short(ends: list[object], body: list[ast.stmt]) -> bool:
+    """Whether a `for` loop has a few plain turns. Only once it is unrolled can the loop around it be vectorised."""
+    if not all(type(end) is int for end in ends) or range(*ends)[_MOST_UNROLLED:]:
+        return False
+    jumps = ast.For, ast.While, ast.Break, ast.Continue, ast.Return
+    return not any(isinstance(node, jumps) for statement in body for node in ast.walk(statement))
 
 
 def _turns(builder: ir.IRBuilder, start: ir.Value, stop: ir.Value, step: ir.Value) -> ir.Value:
