@@ -66,6 +66,13 @@ def _engine() -> binding.ExecutionEngine:
     return binding.create_mcjit_compiler(binding.parse_assembly(""), _machine())
 
 
+def _passes() -> binding.PassBuilder:
+    """Each serves for one run."""
+    options = binding.create_pipeline_tuning_options(speed_level=3)
+    options.loop_vectorization, options.slp_vectorization = True, False
+    return binding.create_pass_builder(_machine(), options)
+
+
 def optimised(kernel: Kernel, symbol: str) -> binding.ModuleRef:
     from .llvm.python_entry import module_text  # A warm cache never needs the lowering.
 
@@ -74,9 +81,12 @@ def optimised(kernel: Kernel, symbol: str) -> binding.ModuleRef:
         module = binding.parse_assembly(module_text(kernel, symbol))
     module.triple, module.data_layout = _machine().triple, str(_machine().target_data)
     module.verify()
-    options = binding.create_pipeline_tuning_options(speed_level=3)
-    options.loop_vectorization, options.slp_vectorization = True, False
-    passes = binding.create_pass_builder(_machine(), options)
+    # Branches become selects first. After inlining, loads would move into them, and be masked in vectors.
+    for function in module.functions:
+        if not function.is_declaration:
+            passes = _passes()
+            passes.getFunctionPassManager().run(function, passes)
+    passes = _passes()
     binding.set_option("spmd", f"-force-vector-interleave={4 if kernel.interleaved else 0}")
     try:
         passes.getModulePassManager().run(module, passes)

@@ -28,7 +28,7 @@ from .values import (
     items,
 )
 
-_MOST_UNROLLED = 16
+_FEW_TURNS, _FEW_STATEMENTS = 16, 4
 _serial_numbers = count()
 
 
@@ -238,8 +238,8 @@ class _Body:
 
 
 def _is_short(ends: list[object], body: list[ast.stmt]) -> bool:
-    """Whether a `for` loop has a few plain turns. Only once it is unrolled can the loop around it be vectorised."""
-    if not all(type(end) is int for end in ends) or range(*ends)[_MOST_UNROLLED:]:
+    """Whether to unroll a `for` loop, so that the one around it can be vectorised. Others are left to LLVM."""
+    if not all(type(end) is int for end in ends) or range(*ends)[_FEW_TURNS:] or len(body) > _FEW_STATEMENTS:
         return False
     jumps = ast.For, ast.While, ast.Break, ast.Continue, ast.Return
     return not any(isinstance(node, jumps) for statement in body for node in ast.walk(statement))
