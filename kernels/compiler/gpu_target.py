@@ -13,7 +13,8 @@ from cupy._core import core
 from cupyx.jit import _builtin_funcs, _compile, _cuda_types
 from cupyx.jit._internal_types import BuiltinFunc, Constant, Data
 
-from .cache import cache_entry
+from .cache import cached
+from .gpu_preamble import with_preamble
 from .intrinsics import BLOCK, WARP
 from .kernel import Kernel, Parameter, link
 
@@ -51,8 +52,6 @@ def _record_type(record: Any) -> Any:
     return type(record.__name__, (_cuda_types.TypeBase,), members)()
 
 
-_PREAMBLE = "".join(f"#include <{header}>\n" for header in core._cupy_header_list)
-_PREAMBLE += "template <int size> struct Record { long long at[size]; };\n"
 _WIDE_PRODUCT = """__device__ __forceinline__ unsigned long long wide_product(unsigned a, unsigned b) {
   unsigned long long product;
   asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
@@ -259,16 +258,17 @@ def build(kernel: Kernel, architecture: str) -> tuple[str, bytes]:
         map(_cuda_type, kernel.parameters),
         _VOID,
     )
-    source = _PREAMBLE + transpiled.code
+    source = with_preamble(transpiled.code)
     method, target = _target(int(architecture))
-    with cache_entry(f"{source}{target}{cupy.__version__}{cupy.cuda.nvrtc.getVersion()}") as entry:
-        if (code := entry.read()) is None:
-            folders = core._get_header_dir_path(), find_nvidia_header_directory("cudart")
-            includes = (*core._get_cccl_include_options(), *(f"-I{folder}" for folder in folders if folder))
-            options = (*transpiled.options, *_OPTIONS, *includes, f"-arch={target}")
-            code, _ = cupy.cuda.compiler._NVRTCProgram(source, method=method).compile(options)
-            entry.write(code)
-    return transpiled.func_name, code
+
+    def compile_source() -> bytes:
+        folders = core._get_header_dir_path(), find_nvidia_header_directory("cudart")
+        includes = (*core._get_cccl_include_options(), *(f"-I{folder}" for folder in folders if folder))
+        options = (*transpiled.options, *_OPTIONS, *includes, f"-arch={target}")
+        return cupy.cuda.compiler._NVRTCProgram(source, method=method).compile(options)[0]
+
+    key = f"{source}{target}{cupy.__version__}{cupy.cuda.nvrtc.getVersion()}"
+    return transpiled.func_name, cached(key, compile_source)
 
 
 @lru_cache(maxsize=1024)
