@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
 from types import ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from . import threads
+from .shapes import Box
+
 #: A NumPy or CuPy array. CuPy ships no types, and copies NumPy's interface.
 Array: TypeAlias = np.ndarray
+Scalar: TypeAlias = int | float | complex | np.generic
 
 _NUMBERS = frozenset([bool, int, float, complex])
 
@@ -20,9 +25,23 @@ class Backend:
     name = "cpu"
     is_gpu = False
     xp: ModuleType = np
+    #: Whether the array library's own kernels take float32 subnormals for zero.
+    flushes_subnormals = False
+    #: Elements in a temporary copy: within the second-level cache.
+    slab = 1 << 16
+    #: So many teams, or lone threads, with a job each keep the device busy. Work is not cut finer for less.
+    busy_teams = 1
+    busy_threads = 1
 
     def __repr__(self) -> str:
         return self.name
+
+    def address(self, array: Array) -> int:
+        return array.ctypes.data
+
+    def shares(self, shape: Sequence[int], axes: Sequence[int], cost: int = 1) -> list[Box]:
+        """Boxes for two or more of the host's threads to work on, or none."""
+        return threads.shares(shape, axes, cost)
 
     def adopt(self, array: Array) -> Array:
         """The values on this device. An array that is there already is not copied."""
@@ -44,12 +63,30 @@ class Backend:
 class _Cuda(Backend):
     name = "cuda"
     is_gpu = True
+    flushes_subnormals = True
+    # Enough to hide a launch's time.
+    slab = 1 << 24
+    busy_teams = 1 << 14
+    busy_threads = 1 << 17
 
     def __init__(self) -> None:
-        self.xp = module_for("cuda")
+        try:
+            import cupy
+        except ImportError as error:
+            raise RuntimeError('device "cuda" needs CuPy: install spmd with its `cuda` extra') from error
+        self.xp = cupy
+
+    def address(self, array: Array) -> int:
+        return array.data.ptr  # type: ignore[attr-defined]
+
+    def shares(self, shape: Sequence[int], axes: Sequence[int], cost: int = 1) -> list[Box]:
+        return []
 
     def adopt(self, array: Array) -> Array:
-        return to_module(array, self.xp)
+        if on_gpu(array):
+            return array
+        # CuPy turns a lone -0 into +0, as does its `x[...] = -0.0`.
+        return self.xp.asarray(array if np.ndim(array) else np.reshape(array, 1)).reshape(np.shape(array))
 
     def fill_value(self, value: np.generic) -> np.generic | Array:
         # Copying from the host would wait for the GPU, but CuPy's own fill loses the sign of a zero.
@@ -84,47 +121,39 @@ def backend_for(device: str) -> Backend:
     return CPU if device == "cpu" else _cuda()
 
 
+@cache
+def backend_of_type(kind: type) -> Backend:
+    return _cuda() if kind.__module__.startswith("cupy") else CPU
+
+
 def backend_of(array: object) -> Backend:
-    return _cuda() if on_gpu(array) else CPU
+    return backend_of_type(array.__class__)
 
 
 def module_for(device: str) -> ModuleType:
-    if device == "cpu":
-        return np
-    if device != "cuda":
-        raise ValueError(f'unknown device {device!r}: use "cpu" or "cuda"')
-    try:
-        import cupy
-    except ImportError as error:
-        raise RuntimeError('device "cuda" needs CuPy: install spmd with its `cuda` extra') from error
-    return cupy
-
-
-@cache
-def _module_of_type(kind: type) -> ModuleType:
-    return module_for("cuda") if kind.__module__.startswith("cupy") else np
+    return backend_for(device).xp
 
 
 def module_of(array: Array) -> ModuleType:
-    return _module_of_type(array.__class__)
+    return backend_of_type(array.__class__).xp
 
 
 def on_gpu(array: object) -> bool:
-    return _module_of_type(array.__class__) is not np
+    return backend_of_type(array.__class__).is_gpu
 
 
 def is_same_view(a: Array, b: Array) -> bool:
     def described(array: Array) -> tuple:
-        return array.shape, array.strides, array.dtype, array.data.ptr if on_gpu(array) else array.ctypes.data
+        return array.shape, array.strides, array.dtype, backend_of(array).address(array)
 
     return described(a) == described(b)
 
 
 def device_of(array: Array) -> str:
-    return "cuda" if on_gpu(array) else "cpu"
+    return backend_of(array).name
 
 
-def as_plain_array(source: Any, fill: Any = None) -> Array:
+def as_plain_array(source: Any, fill: Scalar | None = None) -> Array:
     """A NumPy or CuPy array with `source`'s values. Masked ones become `fill`, by default NaN."""
     if type(source) is np.ndarray or on_gpu(source):
         return source
@@ -166,14 +195,11 @@ def _has_own_arithmetic(kind: type[np.ndarray]) -> bool:
 
 
 def to_host(array: Array) -> np.ndarray:
-    return array.get() if on_gpu(array) else array
+    return array.get() if on_gpu(array) else array  # type: ignore[attr-defined]
 
 
 def to_module(array: Array, xp: ModuleType) -> Array:
-    if xp is np or on_gpu(array):
-        return to_host(array) if xp is np else array
-    # CuPy turns a lone -0 into +0, as does its `x[...] = -0.0`.
-    return xp.asarray(array if np.ndim(array) else np.reshape(array, 1)).reshape(np.shape(array))
+    return backend_of_type(xp.ndarray).adopt(array)
 
 
 def as_unsigned(integers: Array) -> Array:

@@ -12,8 +12,8 @@ from functools import cache
 
 import numpy as np
 
+from ..backend.formats import DOUBLE, INFINITY_BITS, NAN_BITS, SINGLE, format_of
 from ..compiler.intrinsics import bits_of, copysign, difference, fabs, float_from, fma
-from .digits import NAN_BITS
 
 #: Lost, sum, its errors, and the same two levels for the low halves of terms that need two doubles.
 Cascade = tuple[float, float, float, float, float]
@@ -71,16 +71,18 @@ def _round_to_odd(a: float, b: float) -> float:
 @cache
 def sum_rounding(dtype: np.dtype) -> Callable[[float, float], float]:
     """A function that gives `a + b` rounded once to `dtype`'s precision."""
-    size = dtype.itemsize
+    target = format_of(dtype)
+    is_double, is_single = target is DOUBLE, target is SINGLE
+    least_normal, spare_bits = (1023 + target.normal_exponent) << 52, (DOUBLE.precision - target.precision) << 52
 
     def round_sum(a: float, b: float) -> float:
-        if size == 8:
+        if is_double:
             return a + b
         odd = _round_to_odd(a, b)
-        if size == 4:
+        if is_single:
             return np.float64(np.float32(odd))
-        # Adding a number whose last place is float16's rounds there.
-        shifter = 1.5 * float_from((max(bits_of(odd) & (0x7FF << 52), (1023 - 14) << 52)) + (42 << 52))
+        # Adding a number whose last place is the format's rounds there.
+        shifter = 1.5 * float_from(max(bits_of(odd) & INFINITY_BITS, least_normal) + spare_bits)
         return copysign((odd + shifter) - shifter, odd)
 
     return round_sum

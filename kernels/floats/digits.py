@@ -13,19 +13,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..backend.formats import FRACTION_MASK, IMPLICIT_BIT, INFINITY_BITS, NAN_BITS, format_of
 from ..compiler.intrinsics import Pointer, accumulate, bit_length, bits_of, float_from, raise_to
 
 COUNTERS = 2
 #: Enough for any sum of products of doubles.
 MOST_WORDS = 140
 DIGIT_MASK = (1 << 32) - 1
-FRACTION_MASK = (1 << 52) - 1
-IMPLICIT_BIT = 1 << 52
 #: Added to a digit's number in a report of missed digits, so that zero means none.
 REPORT_BIAS = 1000
-
-_INFINITY_BITS = 0x7FF << 52
-NAN_BITS = 0x7FF8 << 48
 
 
 class Window(NamedTuple):
@@ -70,7 +66,7 @@ def decompose(value: float) -> tuple[int, int]:
 
 
 def is_finite(value: float) -> bool:
-    return (bits_of(value) & _INFINITY_BITS) != _INFINITY_BITS
+    return (bits_of(value) & INFINITY_BITS) != INFINITY_BITS
 
 
 def deposit(sink: Sink, value: float, scale: int) -> None:
@@ -126,15 +122,14 @@ def _leading_quotient(digits: Pointer, top: int, divisor: int) -> tuple[int, int
 @cache
 def rounding(dtype: np.dtype) -> Callable[[Pointer, int, int, int], float]:
     """A function that rounds `accumulator / divisor` to `dtype`'s precision. It overwrites the words."""
-    precision = np.finfo(dtype).nmant + 1
-    least_exponent = np.finfo(dtype).minexp - precision + 1
-    overflow_exponent = np.finfo(dtype).maxexp
+    target = format_of(dtype)
+    precision, least_exponent, overflow_exponent = target.precision, target.least_exponent, target.overflow_exponent
 
     def round_words(words: Pointer, low: int, high: int, divisor: int) -> float:
         if divisor <= 0 or (words[0] != 0 and words[1] != 0):
             return float_from(NAN_BITS)
         if words[0] != 0 or words[1] != 0:
-            return float_from(_INFINITY_BITS) * (1.0 if words[0] else -1.0)
+            return float_from(INFINITY_BITS) * (1.0 if words[0] else -1.0)
         digits = words + COUNTERS
         top = high - low - 1
         carry(words, COUNTERS + high - low)
@@ -150,7 +145,7 @@ def rounding(dtype: np.dtype) -> Callable[[Pointer, int, int, int], float]:
         quotient, exponent = _leading_quotient(digits, top, divisor)
         exponent += 32 * low
         if bit_length(quotient) + exponent > overflow_exponent:
-            return sign * float_from(_INFINITY_BITS)
+            return sign * float_from(INFINITY_BITS)
         dropped = max(bit_length(quotient) - precision, least_exponent - exponent)
         if dropped > 61:
             return sign * 0.0

@@ -11,7 +11,7 @@ from functools import cache
 from threadpoolctl import LibController, ThreadpoolController
 
 from ..backend import threads
-from ..backend.devices import Array, module_for, module_of, on_gpu
+from ..backend.devices import Array, backend_for, module_of, on_gpu
 from ..backend.float_modes import GuaranteeError
 
 _CUBLAS_DEFAULT_MATH = 0
@@ -47,7 +47,7 @@ def _with_true_doubles() -> Iterator[None]:
     """cuBLAS can emulate doubles with fewer bits, for which the error bounds of exact products do not hold."""
     if os.environ.get("CUBLAS_EMULATE_DOUBLE_PRECISION", "").strip() not in ("", "0"):
         raise GuaranteeError("an exact matrix product needs true doubles: unset CUBLAS_EMULATE_DOUBLE_PRECISION")
-    cuda = module_for("cuda").cuda
+    cuda = backend_for("cuda").xp.cuda
     handle = cuda.device.get_cublas_handle()
     users_mode = cuda.cublas.getMathMode(handle)
     cuda.cublas.setMathMode(handle, _CUBLAS_DEFAULT_MATH)
@@ -65,7 +65,7 @@ def _setting_for(array: Array) -> AbstractContextManager[None]:
     return nullcontext()
 
 
-def blas_product(a: Array, b: Array, out: Array = None) -> Array:
+def blas_product(a: Array, b: Array, out: Array | None = None) -> Array:
     """`a @ b` in IEEE arithmetic, in any order."""
     with _setting_for(a):
         return module_of(a).matmul(a, b, out=out)

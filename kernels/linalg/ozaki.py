@@ -8,51 +8,48 @@ it is exact in any order, with or without fused multiply-adds.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
 
 from ..backend.devices import Array, module_of
+from ..backend.formats import FLOAT64, INFINITY_BITS
+from ..backend.shapes import Box
 from ..compiler.intrinsics import Pointer, bits_of, fabs, float_from, fma, sqrt
 from ..floats.digits import is_finite
-from ..loops.fold import Finish, Fold
+from ..loops.fold import Finish, Fold, State
 from ..loops.mapping import run_map
 from ..loops.operands import by_outputs, run_fold
 from ..loops.tiling import Tiling
 
-_FLOAT64 = np.dtype(np.float64)
 # Between these, products of slices neither underflow nor overflow, and a bound covers any underflow of the rest.
 _LEAST_NORM, _LARGEST_NORM = 2.0**-400, 2.0**400
 # Far more than the rounding errors of a norm.
 _UPWARD = 1 + 2.0**-20
-_INFINITY_BITS = 0x7FF << 52
 
 
-def _start() -> Any:
+def _start() -> State:
     return 0.0, 0.0, 0.0, 0.0, 0.0
 
 
-def _add_square(state: Any, a: float, b: float, position: int) -> Any:
+def _add_square(state: State, a: float, b: float, position: int) -> State:
     return fma(a, a, state[0]), state[1] + fabs(a), 0.0, 0.0, 0.0
 
 
-def _merge(a: Any, b: Any) -> Any:
+def _merge(a: State, b: State) -> State:
     return a[0] + b[0], a[1] + b[1], 0.0, 0.0, 0.0
 
 
-def _write_norm(state: Any, out: Pointer, index: int, divisor: int, divisors: Pointer) -> bool:
+def _write_norm(state: State, out: Pointer, index: int, divisor: int, divisors: Pointer) -> bool:
     norm = max(sqrt(state[0]) * _UPWARD, _LEAST_NORM) if state[1] != 0.0 else 0.0
-    out[index] = norm if state[0] < _LARGEST_NORM * _LARGEST_NORM else float_from(_INFINITY_BITS)
+    out[index] = norm if state[0] < _LARGEST_NORM * _LARGEST_NORM else float_from(INFINITY_BITS)
     return False
 
 
-NORM_FOLD, NORM_FINISH = Fold((_FLOAT64,), _FLOAT64, 2, _start, _add_square, _merge), Finish(_FLOAT64, _write_norm)
+NORM_FOLD, NORM_FINISH = Fold((FLOAT64,), FLOAT64, 2, _start, _add_square, _merge), Finish(FLOAT64, _write_norm)
 
 
 def row_norms(rows: Array) -> Array:
     """Upper bounds, along the last axis: 0 only for a row of zeros, and Inf for one that is out of range."""
 
-    def fill(out: Array, operands: Sequence[Array], loops: Tiling, box: Any) -> None:
+    def fill(out: Array, operands: Sequence[Array], loops: Tiling, box: Box) -> None:
         run_fold(NORM_FOLD, NORM_FINISH, out, operands, loops)
 
     return by_outputs(NORM_FOLD, [rows], (rows.ndim - 1,), module_of(rows).empty(rows.shape[:-1]), fill)
@@ -60,7 +57,7 @@ def row_norms(rows: Array) -> Array:
 
 def leading_part(value: float, norm: float) -> float:
     """`value` rounded to a multiple of 2^-26 of the next power of two above `norm`; 0 if that is Inf."""
-    shifter = float_from((bits_of(norm) & _INFINITY_BITS) + (27 << 52)) * 1.5
+    shifter = float_from((bits_of(norm) & INFINITY_BITS) + (27 << 52)) * 1.5
     return (value + shifter) - shifter if is_finite(norm) else 0.0
 
 

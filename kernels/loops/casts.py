@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 
-from ..backend.devices import Array, as_real, module_of, on_gpu
+from ..backend.devices import Array, Scalar, as_real, backend_of, module_of
+from ..backend.formats import HALF, SINGLE, format_of, loaded_as
 from ..compiler.intrinsics import Number, fabs
 from .mapping import run_map
 
@@ -35,18 +35,24 @@ def conversion(source: np.dtype, target: np.dtype) -> Callable[[Number], Number]
     return convert
 
 
+def _may_meet_subnormals(source: np.dtype, target: np.dtype) -> bool:
+    """Whether a cast computes with float32 subnormals. To float16 they are zero anyway."""
+    if source == target or source.kind not in "fc":
+        return False
+    formats = [format_of(dtype) for dtype in (source, target) if dtype.kind in "fc"]
+    return SINGLE in formats and HALF not in formats
+
+
 def cast(array: Array, dtype: np.dtype) -> Array:
     """`array.astype(dtype)`, except that a GPU keeps float32 subnormals, and `conversion` defines overflow."""
     source = array.dtype
     if source.kind in "fc" and dtype.kind in "iu":
         out = module_of(array).empty_like(array, dtype)
         values = array.real if source.kind == "c" else array
-        values = as_loop_operand(values, np.promote_types(values.dtype, np.float32), ())
+        values = as_loop_operand(values, loaded_as(values.dtype), ())
         run_map(conversion(values.dtype, dtype), [out], [values])
         return out
-    if not on_gpu(array) or source == dtype or not {source.char, dtype.char} & set("fF"):
-        return array.astype(dtype)
-    if source.kind in "biu" or "e" in (source.char, dtype.char):
+    if not backend_of(array).flushes_subnormals or not _may_meet_subnormals(source, dtype):
         return array.astype(dtype)
     xp = module_of(array)
     if source.kind == "c" and dtype.kind != "c":
@@ -59,7 +65,7 @@ def cast(array: Array, dtype: np.dtype) -> Array:
 
 def contiguous(array: Array, dtype: np.dtype) -> Array:
     """The values in `dtype` and in C order, copied only if need be."""
-    if on_gpu(array) and array.dtype != dtype:
+    if array.dtype != dtype and backend_of(array).flushes_subnormals:
         array = cast(array, dtype)
     return module_of(array).asarray(array, dtype, order="C")
 
@@ -68,9 +74,14 @@ def is_aligned(array: Array) -> bool:
     return array.flags.c_contiguous or not any(stride % array.itemsize for stride in array.strides)
 
 
-def as_loop_operand(operand: Any, dtype: np.dtype, outs: Sequence[Array]) -> Any:
+def as_loop_operand(operand: Array | Scalar, dtype: np.dtype, outs: Sequence[Array]) -> Array | np.generic:
     if isinstance(operand, _SCALARS):
         return dtype.type(operand)
+    return as_loop_array(operand, dtype, outs)
+
+
+def as_loop_array(operand: Array, dtype: np.dtype, outs: Sequence[Array] = ()) -> Array:
+    """The values in `dtype`, aligned, and safe from writes to the `outs`. They are copied only if need be."""
     if operand.dtype != dtype or not is_aligned(operand):
         return cast(operand, dtype)
     if not outs:

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
-from typing import Any
+from functools import cache, lru_cache
 
 import numpy as np
 
+from ..backend.formats import FRACTION_MASK, IMPLICIT_BIT, INT64
 from ..compiler.intrinsics import Pointer, bits_of, scratch, wide_vectors
 from ..compiler.kernel import Kernel
-from ..floats.digits import COUNTERS, FRACTION_MASK, IMPLICIT_BIT, Sink, Window, carry, deposit, deposit_integer
-from .fold import Finish, Fold, Term, state_memory
-from .tiling import CPU_LANES, Tiling
+from ..floats.digits import COUNTERS, Sink, Window, carry, deposit, deposit_integer
+from .fold import Finish, Fold, FoldLaunch, Term, state_memory
+from .tiling import CPU_LANES, Tiling, for_cpu
 
-_INT64 = np.dtype(np.int64)
 # Not a multiple of 4 KiB, where loads would wait for stores to another plane.
 _PITCH = CPU_LANES + 8
 _STEPS = 8
@@ -124,7 +123,7 @@ def fold_kernel(fold: Fold, finish: Finish) -> Kernel:
                     undecided |= write(load(states + lane, _PITCH), out, output + lane, divisor, divisors)
         return undecided
 
-    return Kernel(fold_all, finish.dtype, fold.operands[0], fold.operands[-1], Tiling, int, _INT64)
+    return Kernel(fold_all, finish.dtype, fold.operands[0], fold.operands[-1], Tiling, int, INT64)
 
 
 @cache
@@ -148,10 +147,10 @@ def short_fold_kernel(fold: Fold, finish: Finish, depth: int, is_packed: bool) -
                 undecided |= write(state, out, outer * tiling.inner + lane, divisor, divisors)
         return undecided
 
-    return Kernel(fold_all, finish.dtype, fold.operands[0], fold.operands[-1], Tiling, int, _INT64)
+    return Kernel(fold_all, finish.dtype, fold.operands[0], fold.operands[-1], Tiling, int, INT64)
 
 
-def kernel_for(fold: Fold, finish: Finish, loops: Tiling) -> Kernel:
+def _kernel_for(fold: Fold, finish: Finish, loops: Tiling) -> Kernel:
     is_packed = loops.a_depth == loops.b_depth == 1 and loops.a_inner == loops.b_inner == loops.depth
     if (
         loops.depth <= _SHORT_DEPTH
@@ -160,6 +159,11 @@ def kernel_for(fold: Fold, finish: Finish, loops: Tiling) -> Kernel:
     ):
         return short_fold_kernel(fold, finish, loops.depth, is_packed)
     return fold_kernel(fold, finish)
+
+
+@lru_cache(maxsize=4096)
+def fold_launch(fold: Fold, finish: Finish, loops: Tiling, in_parts: bool = False) -> FoldLaunch:
+    return FoldLaunch(_kernel_for(fold, finish, loops).cpu, for_cpu(loops))
 
 
 def _empty_slot(sink: Sink, table: Pointer, slot: int) -> None:
@@ -171,12 +175,14 @@ def _empty_slot(sink: Sink, table: Pointer, slot: int) -> None:
 @cache
 def _wide_range_depositing(term: Term) -> Callable[..., None]:
     """For terms too far apart for a cascade."""
-    value: Any = term.value
-    deposit_term = term.deposit
+    value, deposit_term = term.value, term.deposit
 
     def one_by_one(sink: Sink, a: Pointer, b: Pointer, tiling: Tiling, rows: int) -> None:
         for row in range(rows):
             deposit_term(sink, a[row * tiling.a_depth], b[row * tiling.b_depth])
+
+    if value is None:
+        return one_by_one
 
     def by_exponent(sink: Sink, a: Pointer, b: Pointer, tiling: Tiling, rows: int) -> None:
         """Adds the significands of equal sign and exponent as integers first, which takes one store a term."""
@@ -199,7 +205,7 @@ def _wide_range_depositing(term: Term) -> Callable[..., None]:
         for slot in range(_EXPONENT_SLOTS):
             _empty_slot(sink, table, slot)
 
-    return by_exponent if term.value else one_by_one
+    return by_exponent
 
 
 def _count_failed(lost: Pointer, width: int) -> int:
@@ -261,4 +267,9 @@ def absorb_kernel(term: Term) -> Kernel:
                 b_tile = b + (outer * tiling.b_outer + first * tiling.b_inner)
                 absorb_tile(sink, a_tile, b_tile, tiling, min(tiling.width, tiling.inner - first), count)
 
-    return Kernel(absorb, _INT64, term.fold.operands[0], term.fold.operands[-1], Tiling, Window, _INT64)
+    return Kernel(absorb, INT64, term.fold.operands[0], term.fold.operands[-1], Tiling, Window, INT64)
+
+
+@lru_cache(maxsize=4096)
+def absorb_launch(term: Term, loops: Tiling) -> FoldLaunch:
+    return FoldLaunch(absorb_kernel(term).cpu, for_cpu(loops))

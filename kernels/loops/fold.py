@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ..compiler.intrinsics import Pointer
+from ..compiler.intrinsics import Number, Pointer
 from ..floats.digits import Window
+from .tiling import Tiling
+
+State = tuple[Number, Number, Number, Number, Number]
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,10 +26,10 @@ class Fold:
     operands: tuple[np.dtype, ...]
     state_dtype: np.dtype
     planes: int
-    #: `start()`, `step(state, a, b, position)` and `merge(state, state)` each give a state.
-    start: Callable[..., Any]
-    step: Callable[..., Any]
-    merge: Callable[..., Any]
+    start: Callable[[], State]
+    #: `step(state, a, b, position)`.
+    step: Callable[[State, Number, Number, int], State]
+    merge: Callable[[State, State], State]
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,14 +37,14 @@ class Finish:
     """`write(state, out, index, divisor, divisors)` stores a result and says whether it is undecided."""
 
     dtype: np.dtype
-    write: Callable[..., bool]
+    write: Callable[[State, Pointer, int, int, Pointer], bool]
 
 
 @cache
-def state_memory(planes: int) -> tuple[Callable[..., Any], Callable[..., None]]:
+def state_memory(planes: int) -> tuple[Callable[[Pointer, int], State], Callable[[Pointer, int, State], None]]:
     """Functions that load and store a state whose scalars lie `pitch` apart."""
 
-    def load(memory: Pointer, pitch: int) -> Any:
+    def load(memory: Pointer, pitch: int) -> State:
         if planes == 1:
             return memory[0], memory[0], memory[0], memory[0], memory[0]
         if planes == 2:
@@ -50,7 +53,7 @@ def state_memory(planes: int) -> tuple[Callable[..., Any], Callable[..., None]]:
             return memory[0], memory[pitch], memory[2 * pitch], memory[0], memory[0]
         return memory[0], memory[pitch], memory[2 * pitch], memory[3 * pitch], memory[4 * pitch]
 
-    def store(memory: Pointer, pitch: int, state: Any) -> None:
+    def store(memory: Pointer, pitch: int, state: State) -> None:
         memory[0] = state[0]
         if planes > 1:
             memory[pitch] = state[1]
@@ -76,3 +79,22 @@ class Term:
     careful: Fold | None = None
     #: A quicker fold, which bounds its error but does not notice when there is none.
     rough: Fold | None = None
+
+
+class FoldLaunch(NamedTuple):
+    """`run(out, a, b, tiling, *others)` does the work."""
+
+    run: Callable[..., bool | None]
+    tiling: Tiling
+    #: It writes so many results for each output, each for a stretch of the depth.
+    parts: int = 1
+
+
+class DeviceLoops(Protocol):
+    """What `cpu_loops` and `gpu_loops` both have."""
+
+    def fold_launch(self, fold: Fold, finish: Finish, loops: Tiling, /, in_parts: bool = False) -> FoldLaunch:
+        """It also takes a divisor and divisors, and says whether some results may be undecided."""
+
+    def absorb_launch(self, term: Term, loops: Tiling, /) -> FoldLaunch:
+        """It adds to wide accumulators, and also takes their window and where to report missed digits."""

@@ -3,28 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from functools import cache, lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
 
-from ..backend.devices import Array, module_for
-from ..compiler.intrinsics import BLOCK, WARP, Pointer, accumulate, block, load_vector, scratch, sync_block, thread
+from ..backend.devices import Array, backend_for, backend_of
+from ..backend.formats import INT64
+from ..compiler.intrinsics import (
+    BLOCK,
+    WARP,
+    Number,
+    Pointer,
+    accumulate,
+    block,
+    load_vector,
+    scratch,
+    sync_block,
+    thread,
+)
 from ..compiler.kernel import Kernel
 from ..floats.cascade import Cascade
 from ..floats.digits import COUNTERS, DIGIT_MASK, Sink, Window, deposit
-from .fold import Finish, Fold, Term, state_memory
+from .fold import Finish, Fold, FoldLaunch, State, Term, state_memory
 from .tiling import Tiling, for_gpu
 
-_INT64 = np.dtype(np.int64)
 _BATCH_BYTES = 128
 # So many blocks fit on a multiprocessor at once, with 64 registers a thread.
 _RESIDENT_BLOCKS = 4
 
 
-@lru_cache(maxsize=4096)
-def tiled(loops: Tiling, widest: int, split_depth: bool) -> Tiling:
-    multiprocessors = module_for("cuda").cuda.Device().attributes["MultiProcessorCount"]
+def _tiled(loops: Tiling, widest: int, split_depth: bool) -> Tiling:
+    multiprocessors = backend_for("cuda").xp.cuda.Device().attributes["MultiProcessorCount"]
     return for_gpu(loops, widest, _RESIDENT_BLOCKS * multiprocessors if split_depth else 0)
 
 
@@ -61,29 +71,29 @@ class Reading(NamedTuple):
     b_is_fixed: bool = False
 
 
-def reading_for(a: Array, b: Array, tiling: Tiling) -> Reading:
-    span = 16 // a.itemsize
+def _reading_for(a: Array, b: Array, tiling: Tiling) -> Reading:
+    span, address = 16 // a.itemsize, backend_of(a).address
     if span not in (2, 4) or not tiling.along_depth or a.dtype != b.dtype or a.dtype.kind == "c":
         return Reading()
-    if tiling.a_depth != 1 or a.data.ptr % 16 or (tiling.a_outer | tiling.a_inner) % span:
+    if tiling.a_depth != 1 or address(a) % 16 or (tiling.a_outer | tiling.a_inner) % span:
         return Reading()
-    if tiling.b_depth and (tiling.b_depth != 1 or b.data.ptr % 16 or (tiling.b_outer | tiling.b_inner) % span):
+    if tiling.b_depth and (tiling.b_depth != 1 or address(b) % 16 or (tiling.b_outer | tiling.b_inner) % span):
         return Reading()
     return Reading(span, not tiling.b_depth)
 
 
 @cache
-def _batch_folding(fold: Fold, reading: Reading) -> Callable[..., Any]:
+def _batch_folding(fold: Fold, reading: Reading) -> Callable[..., tuple[State, int]]:
     step, (span, b_is_fixed) = fold.step, reading
     # Loads enough in flight to cover the memory's latency.
     turns = max(4, min(16, _BATCH_BYTES // (span * sum(dtype.itemsize for dtype in fold.operands))))
 
-    def repeated(b: Pointer) -> Any:
+    def repeated(b: Pointer) -> tuple[Number, ...]:
         return b[0], b[0], b[0], b[0]
 
     load_b = repeated if b_is_fixed else load_vector
 
-    def take_turn(state: Any, a: Pointer, b: Pointer, row: int) -> Any:
+    def take_turn(state: State, a: Pointer, b: Pointer, row: int) -> State:
         if span == 1:
             state = step(state, a[0], b[0], row)
         else:
@@ -93,7 +103,7 @@ def _batch_folding(fold: Fold, reading: Reading) -> Callable[..., Any]:
                 state = step(step(state, a_span[2], b_span[2], row + 2), a_span[3], b_span[3], row + 3)
         return state
 
-    def fold_batch(state: Any, a: Pointer, b: Pointer, tiling: Tiling, row: int, stop: int) -> tuple[Any, int]:
+    def fold_batch(state: State, a: Pointer, b: Pointer, tiling: Tiling, row: int, stop: int) -> tuple[State, int]:
         """The state after some more of this thread's turns, and how many rows on its next one is."""
         gap = tiling.ways * span
         if row + (turns - 1) * gap + span > stop:
@@ -141,7 +151,7 @@ def fold_kernel(fold: Fold, finish: Finish, reading: Reading) -> Kernel:
         if way == 0 and column < tiling.width and first + column < outputs:
             write(state, out, chunk * outputs + first + column, divisor, divisors)
 
-    return Kernel(fold_all, finish.dtype, fold.operands[0], fold.operands[-1], Tiling, int, _INT64)
+    return Kernel(fold_all, finish.dtype, fold.operands[0], fold.operands[-1], Tiling, int, INT64)
 
 
 @cache
@@ -202,8 +212,27 @@ def absorb_kernel(term: Term, reading: Reading) -> Kernel:
                 if carries:
                     accumulate(target + 1, total >> 32)
 
-    return Kernel(absorb, _INT64, term.fold.operands[0], term.fold.operands[-1], Tiling, Window, _INT64)
+    return Kernel(absorb, INT64, term.fold.operands[0], term.fold.operands[-1], Tiling, Window, INT64)
 
 
-def launch_fold(fold: Fold, finish: Finish, out: Array, a: Array, b: Array, tiling: Tiling, *divisor: Any) -> None:
-    fold_kernel(fold, finish, reading_for(a, b, tiling)).gpu(tiling.blocks, out, a, b, tiling, *divisor)
+def _run_fold(
+    fold: Fold, finish: Finish, out: Array, a: Array, b: Array, tiling: Tiling, divisor: int, divisors: Array
+) -> bool:
+    """To learn that all results are decided would mean waiting for the GPU."""
+    fold_kernel(fold, finish, _reading_for(a, b, tiling)).gpu(tiling.blocks, out, a, b, tiling, divisor, divisors)
+    return True
+
+
+@lru_cache(maxsize=4096)
+def fold_launch(fold: Fold, finish: Finish, loops: Tiling, in_parts: bool = False) -> FoldLaunch:
+    tiling = _tiled(loops, BLOCK, split_depth=in_parts)
+    return FoldLaunch(partial(_run_fold, fold, finish), tiling, tiling.chunks)
+
+
+def _run_absorb(term: Term, words: Array, a: Array, b: Array, tiling: Tiling, window: Window, missed: Array) -> None:
+    absorb_kernel(term, _reading_for(a, b, tiling)).gpu(tiling.blocks, words, a, b, tiling, window, missed)
+
+
+@lru_cache(maxsize=4096)
+def absorb_launch(term: Term, loops: Tiling) -> FoldLaunch:
+    return FoldLaunch(partial(_run_absorb, term), _tiled(loops, WARP, split_depth=True))

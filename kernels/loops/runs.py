@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..backend.devices import Array
-from ..backend.shapes import ceil_div
+from ..backend.devices import Array, Backend, backend_of_type
+from ..backend.shapes import Box, Shape, c_strides, ceil_div
 from ..compiler.intrinsics import Pointer
 
-_GPU_TEAMS = 1 << 14
-_GPU_STRETCHES = (256, 8192)
+#: The least and the most elements in a job, where several teams share the work.
+_STRETCHES = (256, 8192)
 
 
 class Runs(NamedTuple):
@@ -31,8 +31,8 @@ class Runs(NamedTuple):
         return self.runs * self.stretches
 
 
-def runs_of(shape: tuple[int, ...], box: tuple[slice, ...], xp: ModuleType) -> tuple[Runs, Array | None]:
-    runs, outer = _runs(shape, tuple([(part.start, part.stop) for part in box]), xp is not np)
+def runs_of(shape: Shape, box: Box, xp: ModuleType) -> tuple[Runs, Array | None]:
+    runs, outer = _runs(shape, tuple([(part.start, part.stop) for part in box]), backend_of_type(xp.ndarray))
     starts = None
     if runs.runs > 1:
         starts = xp.zeros((), np.int64)
@@ -42,18 +42,18 @@ def runs_of(shape: tuple[int, ...], box: tuple[slice, ...], xp: ModuleType) -> t
 
 
 @lru_cache(maxsize=1024)
-def _runs(shape: tuple[int, ...], ends: tuple[tuple[int, int], ...], gpu: bool) -> tuple[Runs, list[tuple[int, int]]]:
+def _runs(shape: Shape, ends: tuple[tuple[int, int], ...], backend: Backend) -> tuple[Runs, list[tuple[int, int]]]:
     """Also the length and the step of each axis that counts runs."""
     lengths = [stop - start for start, stop in ends]
-    steps = [prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    steps = c_strides(shape)
     first = sum(start * step for (start, _), step in zip(ends, steps))
     last_cut = max((axis for axis, length in enumerate(lengths) if length != shape[axis]), default=0)
     length, size = prod(lengths[last_cut:]), prod(lengths)
     runs = size // max(length, 1)
     stretch = max(length, 1)
-    if gpu:
-        least, most = _GPU_STRETCHES
-        stretch = min(least * ceil_div(size + 1, least * _GPU_TEAMS), most)
+    if backend.busy_teams > 1:
+        least, most = _STRETCHES
+        stretch = min(least * ceil_div(size + 1, least * backend.busy_teams), most)
     return Runs(runs, length, first, stretch, ceil_div(length, stretch)), list(zip(lengths[:last_cut], steps))
 
 

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
-from ..backend.devices import Array, module_of, on_gpu
-from ..backend.shapes import Axes, ceil_div, kept_shape
+from ..backend.devices import Array, backend_of, module_of, on_gpu
+from ..backend.formats import INT64
+from ..backend.shapes import Axes, Box, ceil_div, kept_shape
 from ..backend.threads import in_threads
-from ..compiler.intrinsics import BLOCK, WARP, Pointer, lane, lanes, team, teams, wide_vectors
+from ..compiler.intrinsics import WARP, Pointer, lane, lanes, team, teams, wide_vectors
 from ..compiler.kernel import Kernel
-from . import gpu_loops
-from .fold import Finish, Fold, state_memory
-from .operands import divisor_arguments, readable_pieces, run_fold, shares_of
+from .fold import Finish, Fold, State, state_memory
+from .operands import broadcast, divisor_arguments, is_for_one_thread, loops_for, loops_on, readable_pieces, shares_of
 from .tiling import Tiling
 
 #: `combine(piece, function)` is `function` of the stacked pieces of all ranks that share a reduction. The
@@ -39,7 +37,7 @@ def storing(fold: Fold, merging: bool = False) -> Finish:
     merge = fold.merge
     load, store = state_memory(fold.planes)
 
-    def write(state: Any, out: Pointer, index: int, pitch: int, unused: Pointer) -> bool:
+    def write(state: State, out: Pointer, index: int, pitch: int, unused: Pointer) -> bool:
         if merging:
             state = merge(load(out + index, pitch), state)
         store(out + index, pitch, state)
@@ -79,20 +77,25 @@ def merge_kernel(fold: Fold, finish: Finish) -> Kernel:
                 state = merge(state, load(own + part * stack.part_stride, stack.pitch))
             write(state, out, index, divisor, divisors)
 
-    return Kernel(merge_all, finish.dtype, fold.state_dtype, _Stack, int, np.dtype(np.int64))
+    return Kernel(merge_all, finish.dtype, fold.state_dtype, _Stack, int, INT64)
+
+
+@lru_cache(maxsize=4096)
+def _stack(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int, group: int) -> tuple[_Stack, int]:
+    """Also the teams that it has work for."""
+    parts, _, outputs = shape
+    stack = _Stack(parts, group, outputs, *(stride // itemsize for stride in strides))
+    return stack, ceil_div(ceil_div(parts, group) * outputs, WARP)
 
 
 def _merge_groups(fold: Fold, finish: Finish, out: Array, states: Array, group: int, divisor: int | Array) -> Array:
-    parts, _, outputs = states.shape
-    stack = _Stack(parts, group, outputs, *(stride // states.itemsize for stride in states.strides))
-    merge_kernel(fold, finish).run(
-        ceil_div(ceil_div(parts, group) * outputs, WARP), out, states, stack, *divisor_arguments(divisor, out)
-    )
+    stack, teams = _stack(states.shape, states.strides, states.itemsize, group)
+    merge_kernel(fold, finish).run(teams, out, states, stack, *divisor_arguments(divisor, out))
     return out
 
 
 def _few_parts(fold: Fold, states: Array) -> Array:
-    while on_gpu(states) and len(states) > _MERGED_AT_ONCE:
+    while len(states) > _MERGED_AT_ONCE and on_gpu(states):
         out = module_of(states).empty(
             (fold.planes, ceil_div(len(states), _MERGED_AT_ONCE), states.shape[2]), states.dtype
         )
@@ -115,23 +118,28 @@ def merged(fold: Fold, states: Array) -> Array:
 
 
 def _piece_states(fold: Fold, operands: Sequence[Array], loops: Tiling) -> Array:
-    a, b, xp = operands[0], operands[-1], module_of(operands[0])
-    if xp is np:
-        states = np.empty((fold.planes, loops.outputs), fold.state_dtype)
-        run_fold(fold, storing(fold), states, operands, loops, loops.outputs)
+    backend, outputs = backend_of(operands[0]), loops.outer * loops.inner
+    run, tiling, parts = loops_on(backend).fold_launch(fold, storing(fold), loops, True)
+    states = backend.xp.empty((fold.planes, parts * outputs), fold.state_dtype)
+    run(states, operands[0], operands[-1], tiling, parts * outputs, states)
+    if parts == 1:
         return states
-    tiling = gpu_loops.tiled(loops, BLOCK, split_depth=True)
-    states = xp.empty((fold.planes, tiling.chunks, loops.outputs), fold.state_dtype)
-    gpu_loops.launch_fold(fold, storing(fold), states, a, b, tiling, tiling.chunks * loops.outputs, states)
-    return merged(fold, states.swapaxes(0, 1))
+    return merged(fold, states.reshape(fold.planes, parts, outputs).swapaxes(0, 1))
 
 
 def fold_states(fold: Fold, operands: Sequence[Array], axes: Axes, whole_depth: bool = False) -> Array:
     """States with axes (planes, outputs). A fold that uses positions needs the `whole_depth` at once."""
+    loops = loops_for(fold, operands, axes)
+    if loops and is_for_one_thread(loops):
+        return _piece_states(fold, operands, loops)
+    return _states_in_pieces(fold, broadcast(operands), axes, whole_depth)
+
+
+def _states_in_pieces(fold: Fold, operands: Sequence[Array], axes: Axes, whole_depth: bool) -> Array:
     xp, shape = module_of(operands[0]), kept_shape(operands[0].shape, axes)
     kept = [axis for axis in range(operands[0].ndim) if axis not in axes]
 
-    def parts_of(box: tuple[slice, ...]) -> list[Array]:
+    def parts_of(box: Box) -> list[Array]:
         own = [each[box] for each in operands] if box else operands
         return [_piece_states(fold, pieces, loops) for _, pieces, loops in readable_pieces(fold, own, axes, axes)]
 

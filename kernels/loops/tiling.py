@@ -86,7 +86,11 @@ def _power_of_two_up_to(limit: int) -> int:
 
 
 def _depth_is_fastest(loops: Tiling) -> bool:
-    return loops.inner == 1 or 0 < abs(loops.a_depth) < abs(loops.a_inner)
+    if loops.inner == 1:
+        return True
+    if loops.a_inner == 0:
+        return 0 < abs(loops.b_depth) < abs(loops.b_inner)
+    return 0 < abs(loops.a_depth) < abs(loops.a_inner)
 
 
 def for_cpu(loops: Tiling) -> Tiling:

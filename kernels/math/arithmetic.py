@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import numpy as np
 
 from ..compiler.intrinsics import Number, copysign, floor, fmod, imag_part, real_part
 from ..loops.casts import conversion
+from ..loops.map_loop import ScalarFunction
 
 
-def _float_functions(kind: type) -> dict[str, Callable[..., Any]]:
+def _float_functions(kind: type) -> dict[str, ScalarFunction]:
     zero, half, one = kind(0), kind(0.5), kind(1)
 
     def quotient_and_remainder(a: Number, b: Number) -> tuple[Number, Number]:
@@ -34,7 +33,7 @@ def _float_functions(kind: type) -> dict[str, Callable[..., Any]]:
     return {"divmod": quotient_and_remainder, "sign": sign}
 
 
-def _integer_functions(kind: type) -> dict[str, Callable[..., Any]]:
+def _integer_functions(kind: type) -> dict[str, ScalarFunction]:
     is_signed, bits = np.dtype(kind).kind == "i", np.uint64(8 * np.dtype(kind).itemsize)
     wide = np.int64 if is_signed else np.uint64
     zero, one, last_bit = wide(0), wide(1), wide(63)
@@ -120,7 +119,7 @@ _COMPLEX = {
 
 
 @cache
-def numpy_arithmetic(dtype: np.dtype) -> dict[str, Callable[..., Any]]:
+def numpy_arithmetic(dtype: np.dtype) -> dict[str, ScalarFunction]:
     """By the name of the ufunc."""
     if dtype.kind not in "iuf":
         return _COMPLEX if dtype.kind == "c" else {}

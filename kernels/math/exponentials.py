@@ -8,16 +8,16 @@ from __future__ import annotations
 
 import numpy as np
 
+from ..backend.formats import INFINITY_BITS, NAN_BITS
 from ..compiler.generating import polynomial
 from ..compiler.intrinsics import Number, bits_of, copysign, fabs, float_from, floor, fma
 from ..floats.cascade import two_sum
-from ..floats.digits import NAN_BITS, power_of_two
+from ..floats.digits import power_of_two
 from . import coefficients
 
 #: Adding this rounds a double to an integer, which then stands in the low bits.
 SHIFTER = 1.5 * 2.0**52
 SHIFTER_BITS = 0x4338 << 48
-_INFINITY_BITS = 0x7FF << 52
 _SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
 _LN2, _LN2_LOW = coefficients.LN2
 _LOG2_E = 1 / _LN2
@@ -123,8 +123,8 @@ def _log_of_parts(k: float, f: float, extra: float) -> float:
 
 def _or_special(x: float, logarithm: float) -> float:
     """The logarithm of a zero, negative, infinite or NaN x instead."""
-    special = -float_from(_INFINITY_BITS) if x == 0.0 else (float_from(NAN_BITS) if x < 0.0 else x)
-    return logarithm if (x > 0.0) & (x < float_from(_INFINITY_BITS)) else special
+    special = -float_from(INFINITY_BITS) if x == 0.0 else (float_from(NAN_BITS) if x < 0.0 else x)
+    return logarithm if (x > 0.0) & (x < float_from(INFINITY_BITS)) else special
 
 
 def log_of_normal(x: float) -> float:
@@ -166,7 +166,7 @@ def _with_sign_of_power(x: float, y: float, magnitude: float) -> float:
     is_whole = floor(y) == y
     is_odd = is_whole & (floor(0.5 * y) != 0.5 * y)
     magnitude = 1.0 if (y == 0.0) | (x == 1.0) | ((x == -1.0) & is_whole) else magnitude
-    is_invalid = (x < 0.0) & (x > -float_from(_INFINITY_BITS)) & (floor(y) != y)
+    is_invalid = (x < 0.0) & (x > -float_from(INFINITY_BITS)) & (floor(y) != y)
     return float_from(NAN_BITS) if is_invalid else (copysign(magnitude, x) if is_odd else magnitude)
 
 

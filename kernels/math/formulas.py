@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
 from ..compiler.intrinsics import Number, bits_of, fabs, fma, imag_part, make_complex, real_part, sqrt
+from ..loops.map_loop import ScalarFunction, Shortcut
 from .exponentials import (
     exp,
     exp32,
@@ -96,23 +94,25 @@ _cos, _moderate_cos = sine(np.float64, 1)
 _sin32, _moderate_sin32 = sine(np.float32, 0)
 _cos32, _moderate_cos32 = sine(np.float32, 1)
 
-_REAL: dict[str, Any] = {"maximum": maximum, "minimum": minimum, "fmax": fmax, "fmin": fmin}
-_DOUBLE: dict[str, Any] = dict(exp=exp, expm1=expm1, log=log, log1p=log1p, tanh=tanh, power=power)
-_SINGLE: dict[str, Any] = dict(exp=exp32, expm1=expm1_32, log=log32, log1p=log1p32, tanh=tanh32, power=power32)
-_COMPLEX: dict[str, Callable[..., Any]] = {
+_REAL: dict[str, ScalarFunction] = {"maximum": maximum, "minimum": minimum, "fmax": fmax, "fmin": fmin}
+_DOUBLE: dict[str, ScalarFunction] = dict(exp=exp, expm1=expm1, log=log, log1p=log1p, tanh=tanh, power=power)
+_SINGLE: dict[str, ScalarFunction] = dict(
+    exp=exp32, expm1=expm1_32, log=log32, log1p=log1p32, tanh=tanh32, power=power32
+)
+_COMPLEX: dict[str, ScalarFunction] = {
     "multiply": complex_multiply,
     "square": complex_square,
     "divide": complex_divide,
     "absolute": complex_absolute,
 }
 #: By the character code of the first operand's dtype, then by the ufunc's name.
-FORMULAS: dict[str, dict[str, Callable[..., Any]]] = {
+FORMULAS: dict[str, dict[str, ScalarFunction]] = {
     "d": _REAL | _DOUBLE | {"sin": _sin, "cos": _cos},
     "f": _REAL | _SINGLE | {"sin": _sin32, "cos": _cos32},
     "D": _COMPLEX,
     "F": _COMPLEX,
 }
-SHORTCUTS: dict[Callable[..., Any], Any] = {
+SHORTCUTS: dict[ScalarFunction, Shortcut] = {
     log: (log_of_normal, is_special),
     log32: (log32_of_normal, is_special),
     log1p32: (log1p32_of_normal, is_special_plus_one),

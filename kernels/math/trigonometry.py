@@ -7,10 +7,11 @@ from functools import cache
 
 import numpy as np
 
+from ..backend.formats import NAN_BITS
 from ..compiler.generating import polynomial, table
 from ..compiler.intrinsics import Number, bits_of, fabs, float_from, fma
 from ..floats.cascade import two_sum
-from ..floats.digits import NAN_BITS, decompose, is_finite, power_of_two
+from ..floats.digits import decompose, is_finite, power_of_two
 from . import coefficients
 from .exponentials import SHIFTER
 

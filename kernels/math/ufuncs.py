@@ -1,24 +1,34 @@
-"""NumPy's ufuncs and casts on blocks, with bits that do not depend on a block's length, strides or device."""
+"""NumPy's ufuncs on blocks, with bits that do not depend on a block's length, strides or device."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import cache, lru_cache, partial
+from collections.abc import Sequence
+from functools import cache, partial
 from math import prod
-from typing import Any
 
 import numpy as np
 
-from ..backend.devices import Array, module_for, module_of, on_gpu
+from ..backend.devices import Array, Scalar, backend_for, module_of
+from ..backend.formats import FLOAT32, INT32, SINGLE, format_of, loaded_as
 from ..compiler.generating import generated
 from ..compiler.intrinsics import Intrinsic
-from ..loops.casts import as_loop_operand, cast, is_aligned
-from ..loops.mapping import run_map
+from ..loops.casts import as_loop_operand, cast
+from ..loops.map_loop import ScalarFunction
 from .arithmetic import numpy_arithmetic
-from .formulas import FORMULAS, SHORTCUTS
+from .calls import (
+    BlockFunction,
+    Loop,
+    Outs,
+    Results,
+    as_block_function,
+    common_shape,
+    delivered,
+    run_function,
+    run_kernel,
+)
+from .formulas import FORMULAS
 
-#: Called like a ufunc: with its operands, and optionally a tuple `out`.
-BlockFunction = Callable[..., Any]
+__all__ = ["BlockFunction", "block_function", "common_shape", "is_same_on_any_device", "run_function", "run_kernel"]
 
 # IEEE 754 fixes the results of these for real operands.
 _FIXED_NAMES = """add subtract multiply divide sqrt square reciprocal negative positive absolute fabs conjugate
@@ -29,10 +39,10 @@ _FIXED = frozenset(_FIXED_NAMES.split())
 _FIXED_FOR_COMPLEX = _FIXED - {"multiply", "divide", "sqrt", "square", "reciprocal", "absolute", "sign"}
 
 
-def formula_for(name: str, dtype: np.dtype) -> Callable[..., Any] | None:
+def formula_for(name: str, dtype: np.dtype) -> ScalarFunction | None:
     if name == "reciprocal" and dtype.kind in "iu":
         return numpy_arithmetic(dtype)[name]  # That of zero is a cast of Inf.
-    return FORMULAS.get(dtype.char.replace("e", "f"), {}).get(name)
+    return FORMULAS.get(loaded_as(dtype).char, {}).get(name)
 
 
 def is_same_on_any_device(ufunc: np.ufunc, dtype: np.dtype) -> bool:
@@ -41,47 +51,9 @@ def is_same_on_any_device(ufunc: np.ufunc, dtype: np.dtype) -> bool:
     return dtype.kind in "biu" or ufunc.__name__ in fixed or formula_for(ufunc.__name__, dtype) is not None
 
 
-def _loops_can_write(array: Array) -> bool:
-    """They go through a bare pointer, which knows no subclass and no read-only flag."""
-    is_plain = array.flags.writeable if type(array) is np.ndarray else on_gpu(array)
-    return is_plain and is_aligned(array)
-
-
-def run_function(
-    function: Callable[..., Any], dtypes: Sequence[np.dtype], xp: Any, inputs: Sequence[Any], shape: Any, out: Any
-) -> Any:
-    """Results of `dtypes` from inputs that loops can read, written into those of `out` that are not None."""
-    results, in_place = [], False
-    for dtype, target in zip(dtypes, out or [None] * len(dtypes)):
-        direct = target is not None and target.dtype == dtype and _loops_can_write(target)
-        results.append(target if direct else xp.empty(shape, dtype))
-        in_place = in_place or (direct and any(target is each for each in inputs))
-    run_map(function, results, inputs, SHORTCUTS.get(function), in_place)
-    return _delivered(results, out) if out or len(results) > 1 else results[0]
-
-
-def _delivered(results: Sequence[Array], out: Any) -> Any:
-    for result, target in zip(results, out or ()):
-        if target is not None and target is not result:
-            target[...] = result if target.dtype == result.dtype else cast(result, target.dtype)
-    return results[0] if len(results) == 1 else tuple(results)
-
-
-def common_shape(operands: Sequence[Any]) -> tuple[int, ...]:
-    return _broadcast(*[getattr(each, "shape", ()) for each in operands])
-
-
-_broadcast = lru_cache(maxsize=4096)(np.broadcast_shapes)
-
-
-def run_kernel(function: Callable[..., Any], loop: Sequence[np.dtype], xp: Any, *operands: Any, out: Any = None) -> Any:
-    given = [each for each in out if each is not None] if out else []
-    inputs = [as_loop_operand(operand, dtype, given) for operand, dtype in zip(operands, loop)]
-    return run_function(function, loop[len(operands) :], xp, inputs, common_shape([*operands, *given]), out)
-
-
 @cache
-def _cupy_routine(name: str, loop: str) -> Callable[..., Any]:
+def cupy_routine(name: str, loop: str) -> ScalarFunction:
+    """CuPy's code for one element, in a loop such as `"ff->f"`."""
     inputs, outputs = loop.split("->")
     parameters = ", ".join("ab"[: len(inputs)])
     routines = {f"routine{output}": Intrinsic(f"{name} {loop} {output}") for output in range(len(outputs))}
@@ -89,7 +61,7 @@ def _cupy_routine(name: str, loop: str) -> Callable[..., Any]:
     return generated(f"def call({parameters}):\n    return {results}\n", **routines)
 
 
-def _run_cupy(ufunc: Any, loop: Sequence[np.dtype], *operands: Any, out: Any = None) -> Any:
+def _run_cupy(ufunc: np.ufunc, loop: Sequence[np.dtype], *operands: Array | Scalar, out: Outs = None) -> Results:
     """Casts here, since CuPy's own promotion and casts are not always NumPy's."""
     if (
         not out
@@ -103,20 +75,20 @@ def _run_cupy(ufunc: Any, loop: Sequence[np.dtype], *operands: Any, out: Any = N
         operand if type(operand) is int and dtype.kind in "iu" else as_loop_operand(operand, dtype, ())
         for operand, dtype in zip(operands, loop)
     ]
-    if out and len(out) == 1 and out[0].dtype == loop[-1]:
+    if out and len(out) == 1 and out[0] is not None and out[0].dtype == loop[-1]:
         return ufunc(*inputs, out[0])
     computed = ufunc(*inputs)
     results = [
         result if result.dtype == dtype else cast(result, dtype)
         for result, dtype in zip(computed if ufunc.nout > 1 else [computed], loop[ufunc.nin :])
     ]
-    return _delivered(results, out)
+    return delivered(results, out)
 
 
-def _run_contiguous(ufunc: np.ufunc, loop: Sequence[np.dtype], *operands: Any, out: Any = None) -> Any:
+def _run_contiguous(ufunc: np.ufunc, loop: Sequence[np.dtype], *operands: Array | Scalar, out: Outs = None) -> Results:
     """NumPy picks its implementation of these by stride, overlap and length, so it always gets the same."""
     shape = np.broadcast_shapes(*map(np.shape, operands))
-    flat = []
+    flat: list[Array | Scalar] = []
     for operand, dtype in zip(operands, loop):
         if not isinstance(operand, np.ndarray):
             flat.append(operand)
@@ -126,32 +98,39 @@ def _run_contiguous(ufunc: np.ufunc, loop: Sequence[np.dtype], *operands: Any, o
         flat.append(values.repeat(2) if values.size == 1 else values)
     computed = ufunc(*flat, signature=tuple(loop))
     results = [np.ravel(each)[: prod(shape)].reshape(shape) for each in (computed if ufunc.nout > 1 else [computed])]
-    return _delivered(results, out)
+    return delivered(results, out)
 
 
-def _through_float32(function: BlockFunction, *operands: Any, out: Any = None) -> Any:
-    half = np.dtype(np.float16)
-    computed = function(*(as_loop_operand(operand, half, ()) for operand in operands))
-    return _delivered([each.astype(half) for each in (computed if type(computed) is tuple else [computed])], out)
+def _through_float32(function: BlockFunction, narrow: np.dtype, *operands: Array | Scalar, out: Outs = None) -> Results:
+    computed = function(*(as_loop_operand(operand, narrow, ()) for operand in operands))
+    return delivered([each.astype(narrow) for each in (computed if isinstance(computed, tuple) else [computed])], out)
 
 
-def _with_short_exponent(ldexp: BlockFunction, x: Any, exponent: Any, out: Any = None) -> Any:
+def _with_short_exponent(ldexp: BlockFunction, x: Array | Scalar, exponent: Array, out: Outs = None) -> Results:
     """CuPy would drop an exponent's high bits."""
     return ldexp(x, module_of(exponent).clip(exponent, -(1 << 20), 1 << 20), out=out)
 
 
 @cache
-def block_function(ufunc: np.ufunc, loop: tuple[np.dtype, ...], device: str, default_loop: bool) -> BlockFunction:
+def block_function(ufunc: np.ufunc, loop: Loop, device: str, default_loop: bool) -> BlockFunction:
     """Runs the loop of `ufunc` with these dtypes. `default_loop` says that NumPy would pick it unasked."""
-    name, xp = ufunc.__name__, module_for(device)
-    if formula := formula_for(name, loop[0]) or (xp is not np and numpy_arithmetic(loop[0]).get(name)):
-        if loop[0] == np.float16:
-            return partial(_through_float32, block_function(ufunc, (np.dtype("f"),) * len(loop), device, False))
-        return partial(run_kernel, formula, loop, xp)
-    if xp is np:
-        if not is_same_on_any_device(ufunc, loop[0]):
-            return partial(_run_contiguous, ufunc, loop)
-        return ufunc if default_loop else partial(ufunc, signature=loop, casting="unsafe")
+    backend, dtype = backend_for(device), loop[0]
+    formula = formula_for(ufunc.__name__, dtype)
+    if formula is None and backend.is_gpu:
+        formula = numpy_arithmetic(dtype).get(ufunc.__name__)
+    if formula and dtype.kind == "f" and not format_of(dtype).is_native:
+        return partial(_through_float32, block_function(ufunc, (FLOAT32,) * len(loop), device, False), dtype)
+    if formula:
+        return as_block_function(formula, loop, backend.xp)
+    if backend.is_gpu:
+        return _from_cupy(ufunc.__name__, loop, ufunc.nin)
+    if not is_same_on_any_device(ufunc, dtype):
+        return partial(_run_contiguous, ufunc, loop)
+    return ufunc if default_loop else partial(ufunc, signature=loop, casting="unsafe")
+
+
+def _from_cupy(name: str, loop: Loop, inputs: int) -> BlockFunction:
+    xp = backend_for("cuda").xp
     if not isinstance(getattr(xp, name, None), xp.ufunc):
         raise TypeError(
             f'{name} is not supported on a GPU, since CuPy has no such ufunc: call it on `x.to_device("cpu")`'
@@ -159,9 +138,9 @@ def block_function(ufunc: np.ufunc, loop: tuple[np.dtype, ...], device: str, def
     if name.startswith("logical_") and loop[0].kind == "c":
         return partial(_run_cupy, getattr(xp, name), (np.dtype(bool),) * len(loop))
     if name == "ldexp" and loop[1].itemsize == 8:
-        return partial(_with_short_exponent, block_function(ufunc, (loop[0], np.dtype("i"), loop[2]), device, False))
-    if loop[0].char not in "fF":
+        return partial(_with_short_exponent, _from_cupy(name, (loop[0], INT32, loop[2]), inputs))
+    if loop[0].kind not in "fc" or format_of(loop[0]) is not SINGLE:
         return partial(_run_cupy, getattr(xp, name), loop)
     # CuPy's own kernels flush float32 subnormals, so its code for the element is compiled again.
     codes = "".join(dtype.char for dtype in loop)
-    return partial(run_kernel, _cupy_routine(name, f"{codes[: ufunc.nin]}->{codes[ufunc.nin :]}"), loop, xp)
+    return as_block_function(cupy_routine(name, f"{codes[:inputs]}->{codes[inputs:]}"), loop, xp)

@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from ..backend.devices import Array, module_of, to_module
+from ..backend.devices import Array, backend_of
 from ..backend.formats import loaded_as
 from ..backend.shapes import ceil_div
 from ..compiler.intrinsics import WARP, Pointer, lane, lanes, team, teams
@@ -42,13 +42,13 @@ def binning_kernel(values: np.dtype, edges: np.dtype) -> Kernel:
 
 def bins_of(values: Array, edges: np.ndarray) -> Array:
     """Flat bin numbers. The last bin includes its upper edge; values outside, and NaN, get `len(edges) - 1`."""
-    xp, bins = module_of(values), len(edges) - 1
+    backend, bins = backend_of(values), len(edges) - 1
     common = np.result_type(values.dtype, edges.dtype)
     edges = edges.astype({"i": np.int64, "u": np.uint64}.get(common.kind, np.float64))
-    values = contiguous(values, loaded_as(values.dtype.newbyteorder("=")))
+    values = contiguous(values, loaded_as(values.dtype))
     with np.errstate(all="ignore"):
         per_unit = float(np.float64(bins) / (np.float64(edges[-1]) - np.float64(edges[0])))
-    out = xp.empty(values.size, np.int64)
+    out = backend.xp.empty(values.size, np.int64)
     kernel = binning_kernel(values.dtype, edges.dtype)
-    kernel.run(ceil_div(out.size, WARP), out, values, to_module(edges, xp), out.size, bins, per_unit)
+    kernel.run(ceil_div(out.size, WARP), out, values, backend.adopt(edges), out.size, bins, per_unit)
     return out

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..backend.devices import Array, as_complex, as_real, module_of
-from ..backend.formats import loaded_as
+from ..backend.devices import Array, as_complex, as_real, backend_of, module_of
+from ..backend.formats import FLOAT64, INT64, format_of, loaded_as
 from ..backend.shapes import ceil_div
 from ..compiler.intrinsics import WARP, Number, Pointer, accumulate, fabs, fetch_add, lane, lanes, prefetch, team, teams
 from ..compiler.kernel import Kernel
@@ -25,7 +25,6 @@ from .rounding import Division, cascade_finish
 from .sums import ExactSum
 from .terms import elements
 
-_INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 # GPU threads that meet in a bin wait for each other, so few bins get copies, up to this many in all.
 _GPU_BINS = 1 << 18
 _CACHED_BINS, _ROWS_AHEAD = 1 << 14, 64
@@ -93,37 +92,40 @@ def scatter_kernel(
             for column in range(lane() - beside * rows.width, rows.width, lanes()):
                 add(bins, target + column, values[row * rows.width + column], slots)
 
-    return Kernel(scatter, bins, labels, values, _INT64, _Rows)
+    return Kernel(scatter, bins, labels, values, INT64, _Rows)
 
 
 def _scatter(add: Callable[..., None], bins: Array, labels: Array, values: Array, rows: _Rows, slots: Array) -> None:
-    looks_ahead = add is _add_to_cascade and rows.bins > _CACHED_BINS and module_of(bins) is np
+    backend = backend_of(bins)
+    looks_ahead = add is _add_to_cascade and rows.bins > _CACHED_BINS and not backend.is_gpu
     kernel = scatter_kernel(add, bins.dtype, labels.dtype, values.dtype, looks_ahead)
-    kernel.run(min(ceil_div(values.size, WARP), 1 << 14), bins, labels, values, slots, rows)
+    kernel.run(min(ceil_div(values.size, WARP), backend.busy_teams), bins, labels, values, slots, rows)
 
 
 def _copies(values: Array, bins: int) -> int:
-    if module_of(values) is np:
+    if backend_of(values).busy_threads == 1:
         return 1
     return 1 << (max(min(_GPU_BINS, values.size // 16) // max(bins, 1), 1).bit_length() - 1)
 
 
-def _integer_bins(labels: Array, values: Array, rows: _Rows, initial: Array, combine: Combine) -> Array:
+def _integer_bins(labels: Array, values: Array, rows: _Rows, initial: Array | None, combine: Combine) -> Array:
     bins = module_of(values).zeros((rows.copies, rows.bins), np.int64)
     _scatter(_add_integer, bins, labels, values, rows, bins)
     totals = combine(bins[0] if rows.copies == 1 else bins.sum(axis=0), lambda parts: parts.sum(axis=0))
     return totals if initial is None else totals + initial.astype(np.int64)
 
 
-def _float_bins(labels: Array, values: Array, rows: _Rows, initial: Array, combine: Combine, dtype: np.dtype) -> Array:
-    xp, fold = module_of(values), elements(_FLOAT64).fold
+def _float_bins(
+    labels: Array, values: Array, rows: _Rows, initial: Array | None, combine: Combine, dtype: np.dtype
+) -> Array:
+    xp, fold = module_of(values), elements(FLOAT64).fold
     bins = xp.zeros((rows.copies, rows.bins, 3))
     if initial is not None:
-        bins[0, :, 1] = cast(initial, _FLOAT64)
+        bins[0, :, 1] = cast(initial, FLOAT64)
     _scatter(_add_to_cascade, bins, labels, values, rows, bins)
     states = merged(fold, bins.swapaxes(1, 2))
     out = combine(states, partial(finished, fold, cascade_finish(dtype, False, Division.NONE)))
-    undecided, summing = xp.flatnonzero(xp.isnan(out)), ExactSum(elements(_FLOAT64), dtype, (0,))
+    undecided, summing = xp.flatnonzero(xp.isnan(out)), ExactSum(elements(FLOAT64), dtype, (0,))
     for first in range(0, len(undecided), _REDONE_AT_ONCE):
         chosen = undecided[first : first + _REDONE_AT_ONCE]
         slots = xp.full(rows.bins, -1)
@@ -132,14 +134,14 @@ def _float_bins(labels: Array, values: Array, rows: _Rows, initial: Array, combi
         for start in range(0, rows.rows, _TERMS_BETWEEN_CARRIES):
             part = slice(start, start + _TERMS_BETWEEN_CARRIES)
             part_rows = rows._replace(rows=len(labels[part]), copies=1)
-            _scatter(_adding_to_words(_FLOAT64), tally.words, labels[part], values[part], part_rows, slots)
+            _scatter(_adding_to_words(FLOAT64), tally.words, labels[part], values[part], part_rows, slots)
             tally = tally.carried()
         out[chosen] = summing.finish_among(combine, tally)
     return summing.shaped(out, out.shape)
 
 
 def bin_sums(
-    labels: Array, values: Array, length: int, dtype: np.dtype, combine: Combine, initial: Array = None
+    labels: Array, values: Array | None, length: int, dtype: np.dtype, combine: Combine, initial: Array | None = None
 ) -> Array:
     """Row k is the sum of the rows of `values` whose label is k, rounded to `dtype`. No values count as ones.
 
@@ -152,10 +154,10 @@ def bin_sums(
     if dtype.kind == "c":
         parts = as_real(contiguous(values, np.promote_types(values.dtype, np.complex64)))
         start = None if initial is None else as_real(initial)
-        return as_complex(bin_sums(labels, parts, length, np.finfo(dtype).dtype, combine, start))
+        return as_complex(bin_sums(labels, parts, length, format_of(dtype).dtype, combine, start))
     width = int(np.prod(shape[1:]))
-    labels = contiguous(labels, labels.dtype if labels.dtype == np.int32 else _INT64)
-    values = contiguous(values, loaded_as(values.dtype.newbyteorder("="))).reshape(len(labels), width)
+    labels = contiguous(labels, labels.dtype if labels.dtype == np.int32 else INT64)
+    values = contiguous(values, loaded_as(values.dtype)).reshape(len(labels), width)
     rows = _Rows(len(labels) if width else 0, max(width, 1), length * width, _copies(values, length * width))
     initial = None if initial is None else initial.reshape(-1)
     if dtype.kind == "f":

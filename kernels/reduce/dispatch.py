@@ -6,7 +6,8 @@ from functools import cache, lru_cache
 
 import numpy as np
 
-from ..backend.devices import Array, module_of, on_gpu
+from ..backend.devices import Array, backend_of
+from ..backend.formats import SINGLE, format_of
 from ..backend.shapes import Axes, kept_shape
 from ..loops.casts import cast
 from . import terms
@@ -32,8 +33,9 @@ class IntegerReducer(Reducer):
         self.full_bytes = self.usual_bytes = dtype.itemsize
 
     def reduce(self, *operands: Array) -> Array:
-        array, xp = operands[0], module_of(operands[0])
-        if self._op == "sum" and array.dtype.kind == "b" and len(self.axes) == array.ndim and xp is np:
+        array, backend = operands[0], backend_of(operands[0])
+        xp = backend.xp
+        if self._op == "sum" and array.dtype.kind == "b" and len(self.axes) == array.ndim and not backend.is_gpu:
             return np.array(np.count_nonzero(array)).astype(self.dtype)
         if self._op in ("sum", "prod"):
             return xp.asarray(getattr(array, self._op)(self.axes, self.dtype))
@@ -41,9 +43,9 @@ class IntegerReducer(Reducer):
             limits = np.iinfo(self.dtype)
             identity = limits.min if self._op == "max" else limits.max
             return xp.full(kept_shape(array.shape, self.axes), identity, self.dtype)
-        if on_gpu(array) and array.dtype.char in "fF":
-            array = cast(array, self.dtype)  # CuPy would take subnormals for zero.
-        if on_gpu(array) and array.dtype.kind == "b" and array.size:
+        if backend.flushes_subnormals and array.dtype.kind in "fc" and format_of(array.dtype) is SINGLE:
+            array = cast(array, self.dtype)
+        if backend.is_gpu and array.dtype.kind == "b" and array.size:
             # CuPy's `max` and `min` of bytes are quicker than its `any` and `all`.
             return getattr(array.view(np.uint8), _LOWERED[self._op])(self.axes).view(bool)
         return xp.asarray(getattr(array, self._op)(self.axes))
@@ -67,7 +69,7 @@ def reducer_for(op: str, source: np.dtype, dtype: np.dtype, axes: Axes, divisor:
     if dtype.kind in "biu":
         return IntegerReducer(op, dtype, axes)
     if op == "sum":
-        return ExactSum(terms.elements(np.finfo(source).dtype if source.kind == "c" else source), dtype, axes, divisor)
+        return ExactSum(terms.elements(format_of(source).dtype if source.kind == "c" else source), dtype, axes, divisor)
     if op == "prod" and dtype.kind == "f":
         return ExactProduct(source, dtype, axes)
     if op in ("max", "min") and dtype.kind == "f":

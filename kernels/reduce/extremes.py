@@ -7,21 +7,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import numpy as np
 
-from ..backend.devices import Array, module_of
-from ..backend.formats import loaded_as
+from ..backend.devices import Array, backend_of
+from ..backend.formats import format_of, loaded_as
 from ..backend.shapes import Axes, kept_shape
 from ..compiler.intrinsics import Number, Pointer, bits_of, float_from
-from ..loops.fold import Finish, Fold
+from ..loops.fold import Finish, Fold, State
 from ..loops.states import finished, fold_states
 from .reducer import Reducer, Tally
-
-
-def key_dtype(dtype: np.dtype) -> np.dtype:
-    return np.dtype(f"i{dtype.itemsize}")
 
 
 def _bottom(keys: np.dtype) -> Number:
@@ -32,9 +27,9 @@ def _bottom(keys: np.dtype) -> Number:
 @cache
 def ordering(dtype: np.dtype, largest: bool, skips_nan: bool = False) -> tuple[Callable[..., Number], ...]:
     """Functions from a float to its key, and back. A NaN that is to be skipped has the least key."""
-    integer = key_dtype(dtype).type
+    integer = format_of(dtype).key_dtype.type
     top, sign_shift = integer(np.iinfo(integer).max), integer(8 * dtype.itemsize - 1)
-    reverse, nan_key = integer(0 if largest else -1), _bottom(key_dtype(dtype)) if skips_nan else top
+    reverse, nan_key = integer(0 if largest else -1), _bottom(format_of(dtype).key_dtype) if skips_nan else top
 
     def key_of(value: Number) -> Number:
         bits = bits_of(value)
@@ -50,23 +45,23 @@ def ordering(dtype: np.dtype, largest: bool, skips_nan: bool = False) -> tuple[C
 
 @cache
 def _largest_key(dtype: np.dtype, key_of: Callable[[Number], Number]) -> Fold:
-    bottom = _bottom(key_dtype(dtype))
+    bottom = _bottom(format_of(dtype).key_dtype)
 
-    def start() -> Any:
+    def start() -> State:
         return bottom, bottom, bottom, bottom, bottom
 
-    def step(state: Any, a: Number, b: Number, position: int) -> Any:
+    def step(state: State, a: Number, b: Number, position: int) -> State:
         return max(state[0], key_of(a)), bottom, bottom, bottom, bottom
 
-    def merge(a: Any, b: Any) -> Any:
+    def merge(a: State, b: State) -> State:
         return max(a[0], b[0]), bottom, bottom, bottom, bottom
 
-    return Fold((dtype,), key_dtype(dtype), 1, start, step, merge)
+    return Fold((dtype,), format_of(dtype).key_dtype, 1, start, step, merge)
 
 
 @cache
 def _writing(dtype: np.dtype, value_of: Callable[[Number], Number]) -> Finish:
-    def write(state: Any, out: Pointer, index: int, divisor: int, divisors: Pointer) -> bool:
+    def write(state: State, out: Pointer, index: int, divisor: int, divisors: Pointer) -> bool:
         out[index] = value_of(state[0])
         return False
 
@@ -86,7 +81,8 @@ class Extreme(Reducer):
         self.full_bytes = self.usual_bytes = loaded.itemsize
 
     def reduce(self, *operands: Array) -> Array:
-        return self.shaped(self.finish(self.absorb(*operands, full=True)), kept_shape(operands[0].shape, self.axes))
+        values = finished(self.fold, self.to_values, fold_states(self.fold, operands, self.axes)[None])
+        return self.shaped(values, kept_shape(operands[0].shape, self.axes))
 
     def absorb(self, *operands: Array, full: bool) -> Tally:
         return Tally(fold_states(self.fold, operands, self.axes).reshape(-1, 1))
@@ -101,17 +97,17 @@ class Extreme(Reducer):
 @cache
 def first_extreme(dtype: np.dtype, largest: bool, wide: bool) -> Fold:
     """The state is the best key and the least position that has it. Both zeros have one key."""
-    integer = np.int64 if wide else key_dtype(dtype).type
+    integer = np.int64 if wide else format_of(dtype).key_dtype.type
     key_of, bottom, zero = ordering(dtype, largest)[0], _bottom(np.dtype(integer)), dtype.type(0)
 
-    def start() -> Any:
+    def start() -> State:
         return bottom, bottom, bottom, bottom, bottom
 
-    def merge(a: Any, b: Any) -> Any:
+    def merge(a: State, b: State) -> State:
         better = (b[0] > a[0]) | ((b[0] == a[0]) & (b[1] < a[1]))
         return max(a[0], b[0]), b[1] if better else a[1], bottom, bottom, bottom
 
-    def step(state: Any, a: Number, b: Number, position: int) -> Any:
+    def step(state: State, a: Number, b: Number, position: int) -> State:
         return merge(state, (integer(key_of(a + zero)), integer(position), bottom, bottom, bottom))
 
     return Fold((dtype,), np.dtype(integer), 2, start, step, merge)
@@ -119,10 +115,10 @@ def first_extreme(dtype: np.dtype, largest: bool, wide: bool) -> Fold:
 
 def arg_extreme(array: Array, axis: int, largest: bool) -> Array:
     """NumPy's `argmax` or `argmin` of real values, along an axis that is not empty."""
-    xp = module_of(array)
+    backend = backend_of(array)
     # NumPy is at its best along contiguous rows, and copies otherwise. CuPy takes subnormals for zero.
-    if array.dtype.kind != "f" or (xp is np and axis == array.ndim - 1 and array.flags.c_contiguous):
-        return xp.asarray((array.argmax if largest else array.argmin)(axis))
-    fold = first_extreme(loaded_as(array.dtype.newbyteorder("=")), largest, array.shape[axis] >= 1 << 31)
+    if array.dtype.kind != "f" or (not backend.is_gpu and axis == array.ndim - 1 and array.flags.c_contiguous):
+        return backend.xp.asarray((array.argmax if largest else array.argmin)(axis))
+    fold = first_extreme(loaded_as(array.dtype), largest, array.shape[axis] >= 1 << 31)
     positions = fold_states(fold, [array], (axis,), whole_depth=True)[1]
     return positions.astype(np.int64).reshape(kept_shape(array.shape, (axis,)))

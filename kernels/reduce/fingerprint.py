@@ -8,6 +8,7 @@ from math import prod
 import numpy as np
 
 from ..backend.devices import Array, as_real, module_of
+from ..backend.formats import INT64, format_of
 from ..compiler.intrinsics import Number, Pointer, accumulate, lane, lanes, team, teams, wide_vectors
 from ..compiler.kernel import Kernel
 from ..loops.runs import Runs, locate, runs_of
@@ -39,16 +40,16 @@ def hash_kernel(word: np.dtype) -> Kernel:
                 own += mix(bits + np.uint64(first + index) * step + GOLDEN)
         accumulate(total, own)
 
-    return Kernel(hash_all, _UINT64, word, np.dtype(np.int64), Runs, np.uint64, np.uint64)
+    return Kernel(hash_all, _UINT64, word, INT64, Runs, np.uint64, np.uint64)
 
 
 @cache
 def _word_format(dtype: np.dtype) -> tuple[Kernel, Number]:
     word = np.dtype(f"u{dtype.itemsize}")
-    return hash_kernel(word), np.uint64(np.array(np.inf, dtype).view(word) if dtype.kind == "f" else np.iinfo(word).max)
+    return hash_kernel(word), np.uint64(format_of(dtype).infinity_bits if dtype.kind == "f" else np.iinfo(word).max)
 
 
-def _hashed(block: Array, runs: Runs, starts: Array, step: Number) -> int:
+def _hashed(block: Array, runs: Runs, starts: Array | None, step: Number) -> int:
     xp, dtype = module_of(block), block.dtype.newbyteorder("=")
     block, total = xp.asarray(block, dtype, order="C"), xp.zeros(1, _UINT64)
     kernel, largest = _word_format(dtype)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..backend.devices import Array, module_of, to_host, to_module
-from ..backend.formats import loaded_as
+from ..backend.devices import Array, backend_of, to_host
+from ..backend.formats import format_of, loaded_as
 from ..loops.casts import contiguous
 from ..loops.mapping import run_map
 from ..loops.states import Combine
-from .extremes import key_dtype, ordering
+from .extremes import ordering
 
 _BITS_A_ROUND = 8
 
@@ -18,10 +18,10 @@ class SortedRows:
     """Each row's elements, sorted on each of the ranks that `combine` joins. NaN comes last and -0 before +0."""
 
     def __init__(self, rows: Array, combine: Combine | None) -> None:
-        self._xp, self._combine, self._dtype = module_of(rows), combine, rows.dtype.newbyteorder("=")
+        self._backend, self._combine, self._dtype = backend_of(rows), combine, rows.dtype.newbyteorder("=")
         self._loaded = loaded_as(self._dtype)
         if self._dtype.kind == "f":
-            self._keys = self._xp.empty(rows.shape, key_dtype(self._loaded))
+            self._keys = self._backend.xp.empty(rows.shape, format_of(self._dtype).key_dtype)
             run_map(ordering(self._loaded, True)[0], [self._keys], [contiguous(rows, self._loaded)])
         else:
             self._keys = rows.astype(self._loaded, order="C")
@@ -46,18 +46,19 @@ class SortedRows:
         found = np.full(places.shape, np.iinfo(dtype).min, dtype).view(unsigned)
         for shift in reversed(range(0, 8 * dtype.itemsize, _BITS_A_ROUND)):
             steps = np.arange(1, 1 << _BITS_A_ROUND).astype(unsigned) << shift
-            candidates = to_module((found[..., None] + steps).view(dtype), self._xp)
-            below = self._xp.zeros(candidates.shape, np.int64)
+            candidates = self._backend.adopt((found[..., None] + steps).view(dtype))
+            below = self._backend.xp.zeros(candidates.shape, np.int64)
             for row, own, counts in zip(self._keys, candidates, below):
-                counts[...] = self._xp.searchsorted(row, own)
+                counts[...] = self._backend.xp.searchsorted(row, own)
             found += (self._summed(below) <= places[..., None]).sum(axis=-1).astype(unsigned) << shift
-        return to_module(found.view(dtype), self._xp)
+        return self._backend.adopt(found.view(dtype))
 
     def at(self, places: np.ndarray) -> np.ndarray:
         """For each row, the elements at its own `places` of the whole sorted row."""
-        xp = self._xp
-        keys = self._bisected(places) if self._combine else xp.take_along_axis(self._keys, to_module(places, xp), 1)
-        keys = to_host(keys)
+        if self._combine:
+            keys = to_host(self._bisected(places))
+        else:
+            keys = to_host(self._backend.xp.take_along_axis(self._keys, self._backend.adopt(places), 1))
         if self._dtype.kind != "f":
             return keys.view(self._dtype)
         values = np.empty(keys.shape, self._loaded)

@@ -13,18 +13,17 @@ from functools import cache, partial
 
 import numpy as np
 
-from ..backend.devices import Array, module_of, to_host, to_module
-from ..backend.formats import loaded_as
+from ..backend.devices import Array, backend_of, module_of, to_host
+from ..backend.formats import FLOAT64, FRACTION_MASK, NAN_BITS, format_of, loaded_as
 from ..backend.shapes import Axes, kept_shape
 from ..compiler.intrinsics import Number, Pointer, bits_of, copysign, fabs, float_from, fma
 from ..floats.cascade import add_to_levels, deciding
-from ..floats.digits import FRACTION_MASK, NAN_BITS, is_finite, power_of_two
+from ..floats.digits import is_finite, power_of_two
 from ..loops.casts import cast
 from ..loops.fold import Finish, Fold
 from ..loops.states import Combine, alone, finished, fold_states
 from .reducer import Reducer
 
-_FLOAT64 = np.dtype(np.float64)
 _ONE_BITS = 1023 << 52
 # A NaN that no operation gives, since NaN is also a decided result.
 _UNDECIDED_BITS = NAN_BITS | 1
@@ -63,14 +62,14 @@ def _step(state: State, a: Number, b: Number, position: int) -> State:
 
 @cache
 def product_fold(dtype: np.dtype) -> Fold:
-    return Fold((dtype,), _FLOAT64, 5, _start, _step, _merge)
+    return Fold((dtype,), FLOAT64, 5, _start, _step, _merge)
 
 
 @cache
 def product_finish(dtype: np.dtype) -> Finish:
     """Writes doubles that are rounded to `dtype`'s precision."""
-    info, decide = np.finfo(dtype), deciding(dtype, False, False)
-    least, lowest, highest = info.minexp, info.minexp - info.nmant - 3, info.maxexp + 1
+    target, decide = format_of(dtype), deciding(dtype, False, False)
+    least, lowest, highest = target.normal_exponent, target.least_exponent - 3, target.overflow_exponent + 1
 
     def round_double(state: State, exponent: int) -> float:
         # A subnormal has fewer bits: add a number whose last place is the subnormals'.
@@ -83,7 +82,7 @@ def product_finish(dtype: np.dtype) -> Finish:
         scale = power_of_two(exponent)
         return decide((2.0 * state[0] * scale, state[1] * scale, state[2] * scale, 0.0, 0.0), 1.0)
 
-    rounded = round_double if dtype == _FLOAT64 else round_narrow
+    rounded = round_double if dtype == FLOAT64 else round_narrow
 
     def write(state: State, out: Pointer, index: int, divisor: int, divisors: Pointer) -> bool:
         result = rounded(state, min(max(np.int64(state[3]), lowest), highest))
@@ -93,7 +92,7 @@ def product_finish(dtype: np.dtype) -> Finish:
             out[index] = state[4] if state[4] == state[4] else float_from(NAN_BITS)
         return False
 
-    return Finish(_FLOAT64, write)
+    return Finish(FLOAT64, write)
 
 
 #: A magnitude of `significand * 2**exponent`, a sign, and how often the significand was cut short.
@@ -111,10 +110,12 @@ def _wide_product(factors: Iterable[_Wide], bits: int) -> _Wide:
 
 
 def _round_wide(significand: int, exponent: int, dtype: np.dtype) -> float:
-    info = np.finfo(dtype)
-    dropped = max(significand.bit_length() - info.nmant - 1, info.minexp - info.nmant - exponent, 0)
+    target = format_of(dtype)
+    dropped = max(significand.bit_length() - target.precision, target.least_exponent - exponent, 0)
     kept = round(Fraction(significand, 1 << min(dropped, significand.bit_length() + 2)))
-    return math.inf if kept.bit_length() + exponent + dropped > info.maxexp else math.ldexp(kept, exponent + dropped)
+    if kept.bit_length() + exponent + dropped > target.overflow_exponent:
+        return math.inf
+    return math.ldexp(kept, exponent + dropped)
 
 
 def _redo(rows: list[np.ndarray], dtype: np.dtype, combine: Combine) -> np.ndarray:
@@ -165,6 +166,6 @@ class ExactProduct(Reducer):
         if len(undecided):
             kept_first = xp.moveaxis(array, self.axes, range(len(shape), array.ndim))
             rows = [to_host(kept_first[*map(int, np.unravel_index(index, shape)), ...]) for index in undecided]
-            out[undecided] = to_module(_redo(rows, self.dtype, combine), xp)
+            out[undecided] = backend_of(array).adopt(_redo(rows, self.dtype, combine))
         with np.errstate(over="ignore"):
             return cast(out, self.dtype).reshape(shape)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from enum import Enum
+from enum import IntEnum, auto
 from functools import cache
 
 import numpy as np
 
-from ..backend.formats import loaded_as
+from ..backend.formats import INT64, loaded_as
 from ..compiler.intrinsics import (
     BLOCK,
     WARP,
@@ -27,49 +26,44 @@ from ..compiler.kernel import Kernel
 from ..floats.cascade import Cascade, deciding
 from ..floats.digits import COUNTERS, MOST_WORDS, Window, carry, rounding
 from ..loops.fold import Finish, Term
+from ..loops.operands import EACH_ITS_OWN
 from ..loops.tiling import Tiling
 
-_INT64 = np.dtype(np.int64)
 _ROWS_BETWEEN_CARRIES = 1 << 24
 
 
-class Division(Enum):
-    NONE = "none"
-    SAME = "one divisor"
-    EACH = "a divisor for each output"
-
-
-@cache
-def _divisor_reading(division: Division) -> Callable[[int, Pointer, int], int]:
-    same, each = division is Division.SAME, division is Division.EACH
-
-    def divisor_of(divisor: int, divisors: Pointer, index: int) -> int:
-        if each:
-            return divisors[index]
-        if same:
-            return divisor
-        return 1
-
-    return divisor_of
+class Division(IntEnum):
+    NONE = auto()
+    #: One divisor for all outputs, or one for each.
+    SAME = auto()
+    EACH = auto()
 
 
 @cache
 def cascade_finish(dtype: np.dtype, paired: bool, division: Division) -> Finish:
     """Writes NaN where the cascade does not decide the result."""
-    decide, divisor_of = deciding(dtype, paired, division is not Division.NONE), _divisor_reading(division)
+    decide, has_divisors = deciding(dtype, paired, division is not Division.NONE), division is Division.EACH
 
     def write(state: Cascade, out: Pointer, index: int, divisor: int, divisors: Pointer) -> bool:
-        result = decide(state, np.float64(max(divisor_of(divisor, divisors, index), 0)))
+        own = divisor
+        if has_divisors:
+            own = max(divisors[index], 0)
+        result = decide(state, np.float64(own))
         out[index] = result
         return result != result
 
     return Finish(loaded_as(dtype), write)
 
 
+def _divisor_of(divisor: int, divisors: Pointer, index: int) -> int:
+    """Rounding a wide accumulator takes so long that sums and means can share its kernels."""
+    return divisors[index] if divisor == EACH_ITS_OWN else divisor
+
+
 @cache
-def redo_kernel(term: Term, dtype: np.dtype, division: Division) -> Kernel:
+def redo_kernel(term: Term, dtype: np.dtype) -> Kernel:
     """Replaces each NaN in `out` by that output's result from a wide accumulator. A team shares the work."""
-    round_words, divisor_of, deposit_term = rounding(dtype), _divisor_reading(division), term.deposit
+    round_words, deposit_term = rounding(dtype), term.deposit
     low, high, count = term.window.low, term.window.high, term.window.words
     teams_in_block = BLOCK // WARP
     size = teams_in_block * count
@@ -106,16 +100,16 @@ def redo_kernel(term: Term, dtype: np.dtype, division: Division) -> Kernel:
                 a_row = a + (outer * tiling.a_outer + inner * tiling.a_inner)
                 add_up(words, a_row, b + (outer * tiling.b_outer + inner * tiling.b_inner), tiling)
                 if lane() == 0:
-                    out[output] = round_words(words, low, high, divisor_of(divisor, divisors, output))
+                    out[output] = round_words(words, low, high, _divisor_of(divisor, divisors, output))
                 sync_team()
 
-    return Kernel(redo, loaded_as(dtype), term.fold.operands[0], term.fold.operands[-1], Tiling, int, _INT64)
+    return Kernel(redo, loaded_as(dtype), term.fold.operands[0], term.fold.operands[-1], Tiling, int, INT64)
 
 
 @cache
-def round_kernel(dtype: np.dtype, division: Division) -> Kernel:
+def round_kernel(dtype: np.dtype) -> Kernel:
     """Rounds one wide accumulator for each output."""
-    round_words, divisor_of = rounding(dtype), _divisor_reading(division)
+    round_words = rounding(dtype)
 
     def round_all(out: Pointer, words: Pointer, outputs: int, window: Window, divisor: int, divisors: Pointer) -> None:
         count = COUNTERS + window.high - window.low
@@ -131,6 +125,6 @@ def round_kernel(dtype: np.dtype, division: Division) -> Kernel:
             for index in range(length):
                 own[COUNTERS + index] = row[first + index]
             low = window.low + first - COUNTERS
-            out[output] = round_words(own, low, low + length, divisor_of(divisor, divisors, output))
+            out[output] = round_words(own, low, low + length, _divisor_of(divisor, divisors, output))
 
-    return Kernel(round_all, loaded_as(dtype), _INT64, int, Window, int, _INT64)
+    return Kernel(round_all, loaded_as(dtype), INT64, int, Window, int, INT64)

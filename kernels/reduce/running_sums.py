@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ..backend.devices import Array, module_of
-from ..backend.formats import loaded_as
+from ..backend.devices import Array, backend_of
+from ..backend.formats import DOUBLE, INT64, NAN_BITS, format_of, loaded_as
 from ..backend.shapes import ceil_div
 from ..compiler.intrinsics import (
     BLOCK,
@@ -30,22 +30,24 @@ from ..compiler.intrinsics import (
 )
 from ..compiler.kernel import Kernel
 from ..floats.cascade import Cascade, add_to_levels, deciding, empty_cascade, sum_rounding
-from ..floats.digits import COUNTERS, MOST_WORDS, NAN_BITS, carry, deposit, power_of_two, rounding
+from ..floats.digits import COUNTERS, MOST_WORDS, carry, deposit, power_of_two, rounding
 from ..loops.casts import contiguous
 from .reducer import Tally
 from .sums import ExactSum
 from .terms import elements
 
-_INT64 = np.dtype(np.int64)
 _BELOW_FLOAT32_TIES = (1 << 28) - 1
 _COLUMNS = 512
 # Half a warp takes this many elements of a stretch at a time.
 _TILE = 16
 _WARPS, _TILE_SIZE, _PLACES = BLOCK // WARP, BLOCK * (_TILE + 1), 2 * BLOCK
 _CARRY_MASK = (1 << 24) - 1
-# A GPU needs about this many lines to be busy, so it cuts long ones into stretches.
-_GPU_LINES = 1 << 17
 _SHORTEST_STRETCH = 256
+
+#: The prefix, its cascade, and how many of the line's values the wide accumulator has.
+_Progress = tuple[float, Cascade, int]
+#: Its values, the words of the sum before them, its wide accumulator, and room for a copy of that.
+_Line = tuple[Pointer, Pointer, Pointer, Pointer]
 
 
 class _Lines(NamedTuple):
@@ -99,7 +101,7 @@ def scan_kernel(source: np.dtype, dtype: np.dtype, walk: str = "lines") -> Kerne
     count = COUNTERS + high - low
     round_sum, decide, round_words = sum_rounding(dtype), deciding(dtype, False, False), rounding(dtype)
 
-    is_narrow, is_half = dtype.itemsize < 8, dtype.itemsize == 2
+    is_narrow, is_emulated = format_of(dtype) is not DOUBLE, not format_of(dtype).is_native
 
     def load_start(words: Pointer, start: Pointer, lines: _Lines) -> None:
         for index in range(count):
@@ -117,8 +119,7 @@ def scan_kernel(source: np.dtype, dtype: np.dtype, walk: str = "lines") -> Kerne
             copy[index] = words[index]
         return round_words(copy, low, high, 1), state
 
-    def advance(progress: Any, value: Number, row: int, line: Any, lines: _Lines) -> Any:
-        """Progress is the prefix, its cascade, and how many of the line's values the wide accumulator has."""
+    def advance(progress: _Progress, value: Number, row: int, line: _Line, lines: _Lines) -> _Progress:
         _, state, deposited = progress
         values, start, words, copy = line
         total, errors, lost = add_to_levels(state[1], state[2], np.float64(value))
@@ -126,7 +127,7 @@ def scan_kernel(source: np.dtype, dtype: np.dtype, walk: str = "lines") -> Kerne
         prefix = total + errors
         if is_narrow:  # noqa: SIM102 (only a plain `if` is settled at compile time)
             # Storing rounds a second time, which is harmless unless the first rounding has made a tie.
-            if is_half or (errors != 0.0 and (bits_of(prefix) & _BELOW_FLOAT32_TIES) == 0):
+            if is_emulated or (errors != 0.0 and (bits_of(prefix) & _BELOW_FLOAT32_TIES) == 0):
                 prefix = round_sum(total, errors)
         if state[0] != 0.0:
             prefix = decide(state, 1.0)
@@ -224,16 +225,18 @@ def scan_kernel(source: np.dtype, dtype: np.dtype, walk: str = "lines") -> Kerne
                         )
 
     return Kernel(
-        {"lines": scan, "rows": scan_rows, "tiles": scan_tiles}[walk], loaded_as(dtype), source, _INT64, _Lines
+        {"lines": scan, "rows": scan_rows, "tiles": scan_tiles}[walk], loaded_as(dtype), source, INT64, _Lines
     )
 
 
 def exact_cumsum(array: Array, axis: int, dtype: np.dtype, earlier: Callable[[Tally], Tally] | None = None) -> Array:
     """The running sums of real floats. `earlier` turns each line's total into the sum of all that precedes it."""
-    xp, source = module_of(array), loaded_as(array.dtype.newbyteorder("="))
+    backend, source = backend_of(array), loaded_as(array.dtype)
+    xp = backend.xp
     outer, depth, inner = prod(array.shape[:axis]), array.shape[axis], prod(array.shape[axis + 1 :])
     values = contiguous(array, source).reshape(outer, depth, inner)
-    stretch = max(depth, 1) if xp is np else max(_SHORTEST_STRETCH, min(ceil_div(values.size, _GPU_LINES), depth))
+    # Long lines are cut into stretches, until each thread has one.
+    stretch = max(_SHORTEST_STRETCH, min(ceil_div(values.size, backend.busy_threads), depth))
     stretches = max(ceil_div(depth, stretch), 1)
     summing = ExactSum(elements(source), dtype, (1,))
     starts = earlier(summing.absorb(values, full=False)) if earlier else None
@@ -248,7 +251,10 @@ def exact_cumsum(array: Array, axis: int, dtype: np.dtype, earlier: Callable[[Ta
             words[:, 0] = starts.widened(window).words.reshape(outer, inner, -1)
         starts = Tally(xp.ascontiguousarray(words.cumsum(axis=1)), window)
     out = xp.empty(values.shape, loaded_as(dtype))
-    walk = "rows" if xp is np and inner >= 8 else "tiles" if xp is not np and inner == 1 else "lines"
+    if backend.is_gpu:
+        walk = "tiles" if inner == 1 else "lines"
+    else:
+        walk = "rows" if inner >= 8 else "lines"
     lines = _Lines(outer, depth, inner, stretch, stretches, *(starts.window if starts else (0, 0)))
     scan_kernel(source, dtype, walk).run(
         ceil_div(outer * stretches * inner, WARP), out, values, starts.words if starts else out, lines

@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from functools import partial, reduce
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial, reduce
 from math import prod
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
-from ..backend.devices import Array, as_complex, as_real, module_of, on_gpu, to_host
-from ..backend.formats import loaded_as
-from ..backend.shapes import Axes, ceil_div, kept_shape
+from ..backend.devices import Array, Backend, as_complex, as_real, backend_of, backend_of_type, module_of, to_host
+from ..backend.formats import DOUBLE, FLOAT64, INT64, FloatFormat, format_of
+from ..backend.memo import Memo
+from ..backend.shapes import Axes, Box, Shape, broadcast_shape, ceil_div, kept_shape
 from ..backend.threads import in_threads
 from ..compiler.intrinsics import WARP
 from ..floats.digits import REPORT_BIAS, Window
-from ..loops import cpu_loops, gpu_loops
 from ..loops.fold import Finish, Fold, Term
 from ..loops.operands import (
+    EACH_ITS_OWN,
+    ArrayFormat,
+    broadcast,
     by_outputs,
     divisor_arguments,
+    is_for_one_thread,
     loops_for,
+    loops_in_place,
+    loops_on,
     readable_pieces,
     run_fold,
     shares_of,
-    tiled_for_cpu,
 )
 from ..loops.states import FEW_OUTPUTS, Combine, alone, finished, fold_states
 from ..loops.tiling import Tiling
@@ -33,7 +38,6 @@ from .reducer import Reducer, Tally
 from .rounding import Division, cascade_finish, redo_kernel, round_kernel
 from .terms import elements
 
-_INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 # Sums from about 1e-42 to 1e25. Data that needs other digits is read a second time.
 _USUAL_WINDOW = Window(-6, 4)
 
@@ -49,10 +53,60 @@ _EAGER_TERMS = 1 << 16
 _TERMS_FOR_OWN_WORDS = 256
 
 
+@cache
+def _folds_to_try(term: Term, result: FloatFormat, backend: Backend) -> tuple[Fold, ...]:
+    """From the quickest to the sharpest. A GPU runs only one, since it would have to be waited for after each."""
+    if term.careful and result is DOUBLE:
+        # One level leaves a double's worth of error, which decides only narrower results.
+        return (term.careful,)
+    if backend.is_gpu:
+        return (term.fold,)
+    return tuple(fold for fold in (term.rough, term.fold, term.careful) if fold)
+
+
+def _is_too_deep(backend: Backend, outputs: int, terms: int) -> bool:
+    """Whether a GPU would idle if it gave each output to one block."""
+    return backend.is_gpu and outputs <= _FEW_ON_GPU and terms > outputs * _SHALLOW_ON_GPU
+
+
+@dataclass(frozen=True, slots=True)
+class _Plan:
+    """For operands that one launch can read where they are: it fills a new array of `shape`."""
+
+    xp: ModuleType
+    shape: Shape
+    run: Callable[..., bool | None]
+    tiling: Tiling
+
+
+def _plan_to_reduce(
+    term: Term, result: FloatFormat, division: Division, axes: Axes, kind: type, a: ArrayFormat, b: ArrayFormat
+) -> _Plan | None:
+    backend, loops = backend_of_type(kind), loops_in_place(term.fold, axes, a, b)
+    if not loops or not is_for_one_thread(loops) or division is Division.EACH:
+        return None
+    if _is_too_deep(backend, loops.outputs, loops.outputs * loops.depth):
+        return None
+    fold = _folds_to_try(term, result, backend)[0]
+    run, tiling, _ = loops_on(backend).fold_launch(
+        fold, cascade_finish(result.dtype, fold.planes == 5, division), loops
+    )
+    return _Plan(backend.xp, kept_shape(broadcast_shape(a[0], b[0]), axes), run, tiling)
+
+
+def _plan_to_absorb(term: Term, axes: Axes, kind: type, a: ArrayFormat, b: ArrayFormat) -> _Plan | None:
+    backend, loops = backend_of_type(kind), loops_in_place(term.fold, axes, a, b)
+    if not loops or not is_for_one_thread(loops):
+        return None
+    run, tiling, _ = loops_on(backend).absorb_launch(term, loops)
+    return _Plan(backend.xp, (loops.outputs, term.window.words), run, tiling)
+
+
 class ExactSum(Reducer):
     """The exact sum of `term` over `axes`, divided by `divisor` and rounded once to `dtype`.
 
-    An array `divisor` holds an int64 for each result. A complex `dtype` treats the two parts separately.
+    Two operands need only broadcast together. An array `divisor` holds an int64 for each result. A complex `dtype`
+    treats the two parts separately.
     """
 
     merge = np.add
@@ -60,66 +114,79 @@ class ExactSum(Reducer):
     def __init__(self, term: Term, dtype: np.dtype, axes: Axes, divisor: int | Array | None = None) -> None:
         self.term, self.dtype, self.axes = term, dtype, axes
         self._parts = 2 if dtype.kind == "c" else 1
-        self._real = np.finfo(dtype).dtype
-        self._stored = loaded_as(self._real)
+        self._format = format_of(dtype)
+        self._real, self._stored = self._format.dtype, self._format.stored_as
+        self._is_stored_as_it_is = self._stored == dtype
         self._usual = Window(max(term.window.low, _USUAL_WINDOW.low), min(term.window.high, _USUAL_WINDOW.high))
         self.full_bytes = 8 * self._parts * term.window.words
         self.usual_bytes = 8 * self._parts * self._usual.words
         self._divisor: int | Array
-        if divisor is None or isinstance(divisor, int):
-            self._division = Division.NONE if divisor is None else Division.SAME
-            self._divisor = 1 if divisor is None else divisor
+        if divisor is None:
+            self._division, self._divisor = Division.NONE, 1
+        elif isinstance(divisor, int):
+            self._division, self._divisor = Division.SAME, max(divisor, 0)
         else:
-            self._division = Division.EACH
-            self._divisor = module_of(divisor).stack([divisor] * self._parts, axis=-1)
-        self._round = round_kernel(self._real, self._division)
-        if term.rough and divisor is None and self._parts == 1:
+            self._division, self._divisor = Division.EACH, module_of(divisor).stack([divisor] * self._parts, axis=-1)
+        self._round = round_kernel(self._real)
+        self._reducing = Memo(partial(_plan_to_reduce, term, self._format, self._division, axes))
+        self._absorbing = Memo(partial(_plan_to_absorb, term, axes))
+        self._can_be_eager = term.rough is not None and divisor is None and self._parts == 1
+        if self._can_be_eager:
             self.eager_from = _EAGER_TERMS
 
     def _real_operands(self, operands: Sequence[Array]) -> Sequence[Array]:
         return operands if self._parts == 1 else [as_real(operand) for operand in operands]
 
     def reduce(self, *operands: Array) -> Array:
-        first, xp = operands[0], module_of(operands[0])
+        parts = operands if self._parts == 1 else self._real_operands(operands)
+        a, b = parts[0], parts[-1]
+        plan = self._reducing[type(a), (a.shape, a.strides, a.dtype), (b.shape, b.strides, b.dtype)]
+        if plan is None:
+            return self._reduce_in_pieces(broadcast(operands))
+        out = plan.xp.empty(plan.shape, self._stored)
+        if plan.run(out, a, b, plan.tiling, self._divisor, out):
+            self._decide_the_rest(out, parts, plan.tiling, self._divisor)
+        if self._is_stored_as_it_is:
+            return out
+        return self.shaped(out, plan.shape[:-1] if self._parts == 2 else plan.shape)
+
+    def _reduce_in_pieces(self, operands: Sequence[Array]) -> Array:
+        first, backend = operands[0], backend_of(operands[0])
         shape = kept_shape(first.shape, self.axes)
-        if not first.size:
-            nothing = 0.0 if self._division is Division.NONE else np.nan
-            return self.shaped(xp.full(prod(shape) * self._parts, nothing, self._stored), shape)
-        parts = self._real_operands(operands)
         outputs = prod(shape)
-        if xp is np and outputs <= FEW_OUTPUTS and shares_of(first, self.axes):
-            if self.eager_from < math.inf:
+        if not first.size:
+            nothing = backend.xp.zeros(outputs * self._parts, self._stored)
+            return self.shaped(nothing if self._division is Division.NONE else nothing + np.nan, shape)
+        parts = self._real_operands(operands)
+        if backend.is_gpu or outputs > FEW_OUTPUTS:
+            cuts_depth = _is_too_deep(backend, outputs, first.size)
+        elif shares_of(first, self.axes):
+            if self._can_be_eager:
                 return self.reduce_among(alone, *operands)
-            wide = True
-        elif xp is np:
-            wide = outputs <= FEW_OUTPUTS and not loops_for(self.term.fold, parts, self.axes)
+            cuts_depth = True
         else:
-            wide = outputs <= _FEW_ON_GPU and first.size > outputs * _SHALLOW_ON_GPU
-        if wide:
+            cuts_depth = not loops_for(self.term.fold, parts, self.axes)
+        if cuts_depth:
             return self.shaped(self.finish(self.absorb(*operands, full=True)), shape)
-        out = xp.empty(kept_shape(parts[0].shape, self.axes), self._stored)
+        out = backend.xp.empty(kept_shape(parts[0].shape, self.axes), self._stored)
         return self.shaped(by_outputs(self.term.fold, parts, self.axes, out, self._fill), shape)
 
-    def _fill(self, out: Array, operands: Sequence[Array], loops: Tiling, box: tuple[slice, ...]) -> None:
-        divisor = self._divisor
+    def _fill(self, out: Array, operands: Sequence[Array], loops: Tiling, box: Box) -> None:
+        backend, divisor = backend_of(out), self._divisor
         if not isinstance(divisor, int):
-            divisor = module_of(divisor).ascontiguousarray(divisor[box])
-        folds = [self.term.fold] if on_gpu(out) or not self.term.rough else [self.term.rough, self.term.fold]
-        if self.term.careful:
-            # One level leaves a double's worth of error, which decides only narrower results.
-            folds = (
-                [self.term.careful]
-                if self._real.itemsize == 8
-                else folds
-                if on_gpu(out)
-                else [*folds, self.term.careful]
-            )
-        for fold in folds:
+            divisor = backend.xp.ascontiguousarray(divisor[box])
+        fold = _folds_to_try(self.term, self._format, backend)[0]
+        if run_fold(fold, self._cascade_finish(fold), out, operands, loops, divisor):
+            self._decide_the_rest(out, operands, loops, divisor)
+
+    def _decide_the_rest(self, out: Array, operands: Sequence[Array], loops: Tiling, divisor: int | Array) -> None:
+        """Replaces the NaNs that the first fold has left."""
+        for fold in _folds_to_try(self.term, self._format, backend_of(out))[1:]:
+            if np.count_nonzero(np.isnan(out)) * _REDO_COST <= out.size:
+                break
             if not run_fold(fold, self._cascade_finish(fold), out, operands, loops, divisor):
                 return
-            if fold is not folds[-1] and np.count_nonzero(np.isnan(out)) * _REDO_COST <= out.size:
-                break
-        redo_kernel(self.term, self._real, self._division).run(
+        redo_kernel(self.term, self._real).run(
             ceil_div(out.size, WARP), out, operands[0], operands[-1], loops, *divisor_arguments(divisor, out)
         )
 
@@ -133,49 +200,50 @@ class ExactSum(Reducer):
         values = combine(states, partial(finished, fold, self._cascade_finish(fold)))
         if module_of(values).isnan(values).any():
             values = self.finish_among(combine, self.absorb(*operands, full=True))
-        return self.shaped(values, kept_shape(operands[0].shape, self.axes))
+        return self.shaped(values, kept_shape(broadcast_shape(operands[0].shape, operands[-1].shape), self.axes))
 
     def finish_among(self, combine: Combine, tally: Tally) -> Array:
         """The values of the ranks' tallies, which all have the same window."""
         return combine(tally.words.T, lambda words: self.finish(Tally(words.sum(axis=0).T.copy(), tally.window)))
 
     def absorb(self, *operands: Array, full: bool) -> Tally:
-        parts = self._real_operands(operands)
+        parts = operands if self._parts == 1 else self._real_operands(operands)
+        a, b = parts[0], parts[-1]
         window = self.term.window if full else self._usual
-        if not (boxes := shares_of(parts[0], self.axes)) or parts[0].size < _TERMS_FOR_OWN_WORDS * prod(
-            kept_shape(parts[0].shape, self.axes)
-        ):
-            return self._tally(parts, window)
-        return reduce(Tally.plus, in_threads(lambda box: self._tally([each[box] for each in parts], window), boxes))
+        plan = self._absorbing[type(a), (a.shape, a.strides, a.dtype), (b.shape, b.strides, b.dtype)] if full else None
+        if plan is None:
+            return self._absorb_in_pieces(broadcast(parts), window)
+        words = plan.xp.zeros(plan.shape, INT64)
+        plan.run(words, a, b, plan.tiling, window, words)
+        return Tally(words, window)
 
-    def _tally(self, operands: Sequence[Array], window: Window) -> Tally:
-        a, b = operands[0], operands[-1]
-        xp, rows = module_of(a), prod(kept_shape(a.shape, self.axes))
-        loops = loops_for(self.term.fold, operands, self.axes) if a.size else None
+    def _absorb_in_pieces(self, operands: Sequence[Array], window: Window) -> Tally:
+        boxes, rows = shares_of(operands[0], self.axes), prod(kept_shape(operands[0].shape, self.axes))
+        if not boxes or operands[0].size < _TERMS_FOR_OWN_WORDS * rows:
+            return self._tally(operands, rows, window)
+        tallies = in_threads(lambda box: self._tally([each[box] for each in operands], rows, window), boxes)
+        return reduce(Tally.plus, tallies)
+
+    def _tally(self, operands: Sequence[Array], rows: int, window: Window) -> Tally:
+        """In that window, or in a wider one if the data needs it."""
+        backend = backend_of(operands[0])
         while True:
-            words = xp.zeros((rows, window.words), _INT64)
+            words = backend.xp.zeros((rows, window.words), INT64)
             # Nothing can miss the full window, so a GPU is not waited for.
-            missed = words if window == self.term.window else xp.zeros(2, _INT64)
-            if loops:
-                self._absorb_piece(words, a, b, loops, window, missed)
-            else:
-                for _, pieces, its_loops in readable_pieces(self.term.fold, operands, self.axes, self.axes):
-                    self._absorb_piece(words, pieces[0], pieces[-1], its_loops, window, missed)
-            if missed is words or not (report := to_host(missed)).any():
+            missed = words if window == self.term.window else backend.xp.zeros(2, INT64)
+            for _, pieces, loops in readable_pieces(self.term.fold, operands, self.axes, self.axes):
+                run, tiling, _ = loops_on(backend).absorb_launch(self.term, loops)
+                run(words, pieces[0], pieces[-1], tiling, window, missed)
+            if missed is words:
                 return Tally(words, window)
-            window = window.union(Window(REPORT_BIAS - int(report[0]), int(report[1]) - REPORT_BIAS))
-
-    def _absorb_piece(self, words: Array, a: Array, b: Array, loops: Tiling, window: Window, missed: Array) -> None:
-        if type(words) is np.ndarray:
-            cpu_loops.absorb_kernel(self.term).cpu(words, a, b, tiled_for_cpu(loops), window, missed)
-        else:
-            tiling = gpu_loops.tiled(loops, WARP, split_depth=True)
-            kernel = gpu_loops.absorb_kernel(self.term, gpu_loops.reading_for(a, b, tiling))
-            kernel.gpu(tiling.blocks, words, a, b, tiling, window, missed)
+            below, above = to_host(missed).tolist()
+            if not (below or above):
+                return Tally(words, window)
+            window = window.union(Window(REPORT_BIAS - below, above - REPORT_BIAS))
 
     def cascades(self, *operands: Array) -> Array | None:
         """For many results on the CPU: a few doubles for each that hold its sum exactly, if there are such."""
-        parts, careful = self._real_operands(operands), self.term.careful
+        parts, careful = broadcast(self._real_operands(operands)), self.term.careful
         states = fold_states(self.term.fold, parts, self.axes)
         failed = np.flatnonzero(states[0])
         if careful and len(failed) * _GATHER_COST > states.shape[1]:
@@ -187,37 +255,35 @@ class ExactSum(Reducer):
         return None if len(failed) and states[0].any() else states
 
     def tally_of(self, cascades: Array) -> Tally:
-        return ExactSum(elements(_FLOAT64), _FLOAT64, (0,)).absorb(cascades[1:], full=False)
+        return ExactSum(elements(FLOAT64), FLOAT64, (0,)).absorb(cascades[1:], full=False)
 
     def finish_cascades(self, combine: Combine, cascades: Array) -> Array:
-        fold, has_divisors = self.term.fold, not isinstance(self._divisor, int)
+        fold, has_divisors = self.term.fold, self._division is Division.EACH
 
         def finish_slice(stacked: Array) -> Array:
-            divisor: Any = stacked[0, -1].astype(_INT64) if has_divisors else self._divisor
+            divisor = stacked[0, -1].astype(INT64) if has_divisors else self._divisor
             values = finished(fold, self._cascade_finish(fold), stacked, divisor)
             if len(undecided := np.flatnonzero(values != values)):
                 tally = self.tally_of(stacked[:, : fold.planes, undecided].reshape(-1, len(undecided)))
-                values[undecided] = self._rounded(tally, divisor[undecided] if has_divisors else divisor)
+                own = divisor if isinstance(divisor, int) else divisor[undecided]
+                values[undecided] = ExactSum(self.term, self._real, self.axes, own).finish(tally)
             return values
 
         return combine(np.vstack([cascades, np.ravel(self._divisor)]) if has_divisors else cascades, finish_slice)
 
     def finish(self, tally: Tally, first_row: int = 0) -> Array:
-        return self._rounded(
-            tally, self._divisor if isinstance(self._divisor, int) else self._divisor.reshape(-1)[first_row:]
-        )
-
-    def _rounded(self, tally: Tally, divisor: int | Array) -> Array:
-        words, window = tally
+        words, divisor = tally.words, self._divisor
         count = len(words)
-        out = module_of(words).empty(count, self._stored)
-        self._round.run(ceil_div(count, WARP), out, words, count, window, *divisor_arguments(divisor, out))
+        out = divisors = backend_of_type(type(words)).xp.empty(count, self._stored)
+        if not isinstance(divisor, int):
+            divisor, divisors = EACH_ITS_OWN, divisor.reshape(-1)[first_row:]
+        self._round.run(ceil_div(count, WARP), out, words, count, tally.window, divisor, divisors)
         return out
 
-    def shaped(self, values: Array, shape: tuple[int, ...]) -> Array:
+    def shaped(self, values: Array, shape: Shape) -> Array:
         if self._parts == 2:
             return as_complex(values.reshape(*shape, 2))
-        if self._stored != self.dtype:
+        if not self._is_stored_as_it_is:
             # Already rounded to float16's precision; only what is past its range changes, to Inf.
             with np.errstate(over="ignore"):
                 values = values.astype(self.dtype)

@@ -8,18 +8,16 @@ from functools import cache
 
 import numpy as np
 
-from ..backend.formats import loaded_as
+from ..backend.formats import FLOAT32, FLOAT64, format_of, loaded_as
 from ..compiler.intrinsics import Number, bits_of, fabs, fma, imag_part, real_part
 from ..floats.cascade import Cascade, add_to_levels, empty_cascade, merging, two_sum
 from ..floats.digits import DIGIT_MASK, Sink, Window, decompose, deposit, deposit_integer, is_finite
 from ..loops.fold import Fold, Term
 
-_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
-
 # Each window holds any double that a cascade of such terms can reach.
 _INTEGER_WINDOW = Window(-2, 7)
-_WINDOWS = {_FLOAT32: Window(-7, 8), _FLOAT64: Window(-34, 34)}
-_PRODUCT_WINDOWS = {_FLOAT32: Window(-11, 12), _FLOAT64: Window(-68, 68)}
+_WINDOWS = {FLOAT32: Window(-7, 8), FLOAT64: Window(-34, 34)}
+_PRODUCT_WINDOWS = {FLOAT32: Window(-11, 12), FLOAT64: Window(-68, 68)}
 
 # Below this the rounding error of a product may itself be rounded, by less than the second number.
 _TINY_PRODUCT, _TINY_ERROR = 2.0**-960, 2.0**-1000
@@ -29,7 +27,7 @@ Step = Callable[[Cascade, Number, Number, int], Cascade]
 
 
 def _cascade(step: Step, operands: tuple[np.dtype, ...], paired: bool = False) -> Fold:
-    return Fold(operands, _FLOAT64, 5 if paired else 3, empty_cascade, step, merging(paired))
+    return Fold(operands, FLOAT64, 5 if paired else 3, empty_cascade, step, merging(paired))
 
 
 def _single(value: Callable[..., float], operands: tuple[np.dtype, ...], window: Window, narrow: bool) -> Term:
@@ -83,7 +81,7 @@ def _deposit_split_integer(sink: Sink, a: Number, b: Number) -> None:
 def of_floats(value: Callable[..., float], dtype: np.dtype, operands: int = 1, narrow: bool = True) -> Term:
     """A term whose values are those of the float `dtype`. Not `narrow` if they will span many binades."""
     dtype = loaded_as(dtype)
-    return _single(value, (dtype,) * operands, _WINDOWS[dtype], narrow and dtype == _FLOAT32)
+    return _single(value, (dtype,) * operands, _WINDOWS[dtype], narrow and dtype == FLOAT32)
 
 
 @cache
@@ -163,7 +161,7 @@ def products(dtype: np.dtype) -> Term:
     """Exact products of two real operands."""
     dtype = loaded_as(dtype)
     operands, window = (dtype, dtype), _PRODUCT_WINDOWS[dtype]
-    if dtype == _FLOAT32:
+    if dtype == FLOAT32:
         term = _single(_float32_product, operands, window, narrow=False)
         return replace(term, rough=_cascade(_rough_float32_product, operands))
     rough = replace(_cascade(_rough_product, operands), start=_rough_start)
@@ -226,4 +224,4 @@ def complex_products(dtype: np.dtype, imaginary: bool, conjugate: bool) -> Term:
             return real_part(a), imag_part(b), a_imag, real_part(b)
         return real_part(a), real_part(b), -a_imag, imag_part(b)
 
-    return _adapted(products(np.finfo(dtype).dtype), factors, (dtype, dtype), 2)
+    return _adapted(products(format_of(dtype).dtype), factors, (dtype, dtype), 2)

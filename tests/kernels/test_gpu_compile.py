@@ -3,22 +3,19 @@
 import numpy as np
 import pytest
 
+from spmd.kernels.backend.formats import format_of, loaded_as
 from spmd.kernels.frontend.translation import Translator
-from spmd.kernels.linalg import ozaki as slicing
+from spmd.kernels.linalg import ozaki
 from spmd.kernels.loops import gpu_loops, states
 from spmd.kernels.loops.casts import conversion
 from spmd.kernels.loops.gpu_loops import Reading
-from spmd.kernels.loops.mapping import Counter, map_kernel
-from spmd.kernels.math import ufuncs as elementwise
+from spmd.kernels.loops.map_loop import Counter, map_kernel
+from spmd.kernels.math import ufuncs
 from spmd.kernels.math.arithmetic import numpy_arithmetic
 from spmd.kernels.math.formulas import FORMULAS, SHORTCUTS, clipped
 from spmd.kernels.random import discrete, draws, samplers
 from spmd.kernels.random.philox import Key
-from spmd.kernels.reduce import bin_search as binning
-from spmd.kernels.reduce import bin_sums as scatter
-from spmd.kernels.reduce import extremes, rounding, terms
-from spmd.kernels.reduce import products as product
-from spmd.kernels.reduce import running_sums as scan
+from spmd.kernels.reduce import bin_search, bin_sums, extremes, products, rounding, running_sums, terms
 from spmd.kernels.reduce.fingerprint import hash_kernel
 from spmd.kernels.reduce.rounding import Division
 
@@ -36,8 +33,8 @@ def sum_kernels():
             yield gpu_loops.fold_kernel(
                 term.fold, rounding.cascade_finish(result, term.fold.planes == 5, division), Reading()
             )
-            yield rounding.redo_kernel(term, result, division)
-            yield rounding.round_kernel(result, division)
+        yield rounding.redo_kernel(term, result)
+        yield rounding.round_kernel(result)
 
 
 def extreme_kernels():
@@ -56,22 +53,22 @@ def term_kernels():
         listed += [terms.products(dtype), terms.squares(dtype), terms.products_unless_nan(dtype)]
         listed += [terms.complex_products(pair, True, True)]
         yield from (gpu_loops.absorb_kernel(term, Reading()) for term in listed)
-        rough, folded = terms.products(dtype).rough, product.product_fold(dtype)
+        rough, folded = terms.products(dtype).rough, products.product_fold(dtype)
         yield from (gpu_loops.fold_kernel(fold, states.storing(fold), Reading()) for fold in (rough, folded))
-        yield states.merge_kernel(folded, product.product_finish(dtype))
-        yield rounding.redo_kernel(terms.products(dtype), dtype, Division.NONE)
+        yield states.merge_kernel(folded, products.product_finish(dtype))
+        yield rounding.redo_kernel(terms.products(dtype), dtype)
 
 
 def composite_kernels():
     for dtype in (F2, F4, F8):
-        yield scan.scan_kernel(
-            F8 if dtype == F4 else terms.loaded_as(dtype), dtype, "tiles" if dtype == F4 else "lines"
+        yield running_sums.scan_kernel(
+            F8 if dtype == F4 else loaded_as(dtype), dtype, "tiles" if dtype == F4 else "lines"
         )
-    for add, bins in [(scatter._add_to_cascade, F8), (scatter._add_integer, I8), (scatter._adding_to_words(F8), I8)]:
-        yield scatter.scatter_kernel(add, bins, I8, F4)
-    yield binning.binning_kernel(F4, F8)
-    yield gpu_loops.fold_kernel(slicing.NORM_FOLD, slicing.NORM_FINISH, Reading())
-    yield map_kernel(slicing.leading_part, (F8,), (F8, F8))
+    for add, bins in [(bin_sums._add_to_cascade, F8), (bin_sums._add_integer, I8), (bin_sums._adding_to_words(F8), I8)]:
+        yield bin_sums.scatter_kernel(add, bins, I8, F4)
+    yield bin_search.binning_kernel(F4, F8)
+    yield gpu_loops.fold_kernel(ozaki.NORM_FOLD, ozaki.NORM_FINISH, Reading())
+    yield map_kernel(ozaki.leading_part, (F8,), (F8, F8))
 
 
 def elementwise_kernels():
@@ -91,7 +88,7 @@ def elementwise_kernels():
     for source, target in [(F4, F8), (F8, F4), (F4, BOOL), (F4, I8), (F8, np.dtype("u8"))]:
         yield map_kernel(conversion(source, target), (target,), (source,))
     yield from (
-        map_kernel(extremes.ordering(dtype, True)[0], (extremes.key_dtype(dtype),), (dtype,)) for dtype in (F4, F8)
+        map_kernel(extremes.ordering(dtype, True)[0], (format_of(dtype).key_dtype,), (dtype,)) for dtype in (F4, F8)
     )
 
 
@@ -138,9 +135,8 @@ def ufunc_kernels():
         for loop in ufunc.types:
             if loop[0] in "fF" and ufunc.__name__ not in FORMULAS[loop[0]]:
                 dtypes = tuple(map(np.dtype, loop.replace("->", "")))
-                function = elementwise.block_function(ufunc, dtypes, "cuda", True)
-                if function.func is elementwise.run_kernel:
-                    yield map_kernel(function.args[0], dtypes[ufunc.nin :], dtypes[: ufunc.nin])
+                function = numpy_arithmetic(dtypes[0]).get(ufunc.__name__) or ufuncs.cupy_routine(ufunc.__name__, loop)
+                yield map_kernel(function, dtypes[ufunc.nin :], dtypes[: ufunc.nin])
 
 
 def other_kernels():
