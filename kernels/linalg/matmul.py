@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..backend.devices import Array, is_same_view, module_of, on_gpu
-from ..backend.formats import loaded_as
-from ..loops.casts import as_loop_operand, cast
+from ..backend.formats import FLOAT32, FLOAT64, loaded_as
+from ..loops.casts import as_loop_array, cast
 from ..loops.operands import loops_for, run_fold
 from ..loops.states import Combine, finished, storing
 from ..loops.tiling import slabs
@@ -25,12 +25,17 @@ from ..reduce.sums import ExactSum
 from ..reduce.terms import elements, products
 from .blas import blas_product
 from .ozaki import Sliced
+from .panels import panel_states
 
-_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 #: How many slices to try in turn.
 _LEVELS = (0, 1, 2, 4)
 _MOST_EXACT_SLICES = 6
+#: The estimate of `panels.py` is sharper than one with so many slices.
+_SHARP_AS_PANELS = 2
 _LONG_PANEL = 4096
+# With a side no longer than the first, slicing doubles costs a CPU more than BLAS saves. Above the second, BLAS's one
+# product of values that need no slices is quicker all the same.
+_THIN_SIDE, _VERY_THIN_SIDE = 512, 64
 
 
 class _Tuning(NamedTuple):
@@ -65,9 +70,9 @@ def _panels(a: Array, b: Array, panel: int, products: int) -> Iterator[tuple[Sli
 
     def stretch(operand: Array) -> Sliced:
         values = (
-            as_loop_operand(operand[..., start:stop], _FLOAT64, ())
+            as_loop_array(operand[..., start:stop], FLOAT64)
             if on_gpu(operand)
-            else operand[..., start:stop].astype(_FLOAT64)
+            else operand[..., start:stop].astype(FLOAT64)
         )
         return Sliced(values.reshape(batch, operand.shape[1], -1, min(panel, stop - start)).transpose(2, 0, 1, 3))
 
@@ -89,7 +94,7 @@ def _stacked_products(pairs: list[tuple[Array, Array]]) -> Array:
 
 def _estimate(a: Array, b: Array, level: int, panel: int) -> Array:
     """A cascade for each entry. Only the products with a rest, some `2^(-23 level)` of the whole, have errors."""
-    xp, fold = module_of(a), elements(_FLOAT64).fold
+    xp, fold = module_of(a), elements(FLOAT64).fold
     entries = len(a) * a.shape[1] * b.shape[1]
     states, left_norms, right_norms = None, [], []
     for left, right in _panels(a, b, panel, _products_at(level)):
@@ -126,7 +131,7 @@ def _pattern_product(a: Array, b: Array, pattern: Callable[[Array], Array]) -> A
     total = None
     step = max(_tuning(a).elements // (len(a) * (a.shape[1] + b.shape[1])), 256)
     for start in range(0, max(a.shape[2], 1), step):
-        left, right = (pattern(operand[..., start : start + step]).astype(_FLOAT32) for operand in (a, b))
+        left, right = (pattern(operand[..., start : start + step]).astype(FLOAT32) for operand in (a, b))
         part = blas_product(left, right.swapaxes(1, 2)).reshape(-1)
         total = part if total is None else total + part
     return total
@@ -151,18 +156,24 @@ def _gathered(operand: Array, batches: Array, rows: Array) -> Array:
 class _Tiles:
     """Works off the tiles of one product, each from the level that the one before it needed."""
 
-    def __init__(self, dtype: np.dtype, depth: int, combine: Combine, tuning: _Tuning) -> None:
+    def __init__(self, dtype: np.dtype, depth: int, combine: Combine, tuning: _Tuning, skips_blas: bool) -> None:
         self._dtype, self._depth, self._combine, self._tuning = dtype, depth, combine, tuning
         self._dots = ExactSum(products(dtype), dtype, (1,))
-        self._decide = partial(finished, elements(_FLOAT64).fold, cascade_finish(dtype, False, Division.NONE))
-        self.level = 0 if dtype != _FLOAT64 else 1 if tuning is _ON_CPU and depth <= 1 << 13 else 2
+        self._decide = partial(finished, elements(FLOAT64).fold, cascade_finish(dtype, False, Division.NONE))
+        self._skips_blas = skips_blas
+        if dtype != FLOAT64:
+            self.level = 0
+        elif tuning is _ON_CPU and depth <= 1 << 13:
+            self.level = 1
+        else:
+            self.level = 2
 
     def _panel(self) -> int:
-        if self.level == (1 if self._dtype == _FLOAT64 else 0):
+        if self.level == (1 if self._dtype == FLOAT64 else 0):
             panel = self._tuning.panel // isqrt(self._depth) // (2 if self.level else 1)
             return 1 << (min(max(panel, 64), self._tuning.panel // (128 if self.level else 32)).bit_length() - 1)
         # Where terms cancel, they must do so within a panel, or the cascade that adds the panels has too few bits.
-        return _LONG_PANEL if self.level > 2 or self._dtype != _FLOAT64 or self._tuning is _ON_GPU else _LONG_PANEL // 4
+        return _LONG_PANEL if self.level > 2 or self._dtype != FLOAT64 or self._tuning is _ON_GPU else _LONG_PANEL // 4
 
     def _are_many(self, undecided: Array, out: Array) -> bool:
         """Whether their exact dot products would cost more than another estimate."""
@@ -172,7 +183,11 @@ class _Tiles:
     def _decided(self, a: Array, b: Array) -> tuple[Array, Array]:
         """The entries, and the indices of those that are still open."""
         xp = module_of(a)
-        states = _estimate(a, b, self.level, self._panel())
+        states = None
+        if self._skips_blas and self.level <= _SHARP_AS_PANELS:
+            states = panel_states(a, b.swapaxes(1, 2), FLOAT64)
+        if states is None:
+            states = _estimate(a, b, self.level, self._panel())
         out = self._combine(states, self._decide)
         undecided = xp.flatnonzero(xp.isnan(out))
         if not self._are_many(undecided, out):
@@ -199,7 +214,7 @@ class _Tiles:
             a, b = xp.ascontiguousarray(a), xp.ascontiguousarray(b)
         at_once = min(max(self._tuning.elements // (8 * self._depth), min(shape[1:]) // 2, 1), 1 << 13)
         # The rough fold of float32 products is no sharper than the estimate was.
-        fold = self._dots.term.rough if self._dtype == _FLOAT64 else self._dots.term.fold
+        fold = self._dots.term.rough if self._dtype == FLOAT64 else self._dots.term.fold
         for start in range(0, len(undecided), at_once):
             chosen = undecided[start : start + at_once]
             batches, rows, columns = chosen // (shape[1] * shape[2]), chosen // shape[2] % shape[1], chosen % shape[2]
@@ -225,11 +240,20 @@ def _tiles(a: Array, b: Array, entries: int) -> Iterator[tuple[tuple[slice, ...]
                 yield box, left.reshape(count, *left.shape[-2:]), right.reshape(count, *right.shape[-2:])
 
 
+def _is_quicker_without_blas(a: Array, b: Array, dtype: np.dtype) -> bool:
+    """Each rank may choose for itself, since either way gives cascades."""
+    side = min(*a.shape[-2:], b.shape[-2])
+    if on_gpu(a) or dtype != FLOAT64 or side > _THIN_SIDE or not (a.size and b.size):
+        return False
+    samples = (each[(0,) * (each.ndim - 2)][each.shape[-2] // 2, :_THIN_SIDE] for each in (a, b))
+    return side <= _VERY_THIN_SIDE or any((row.astype(FLOAT32) != row).any() for row in samples)
+
+
 def exact_matmul(a: Array, b: Array, dtype: np.dtype, depth: int, combine: Combine) -> Array:
     """`a @ b.mT` for real floats with equal batch axes. No rank that `combine` joins has over `depth` columns."""
     out = module_of(a).empty((*a.shape[:-1], b.shape[-2]), dtype)
-    tiles = _Tiles(dtype, max(depth, 1), combine, _tuning(a))
     with np.errstate(all="ignore"):
+        tiles = _Tiles(dtype, max(depth, 1), combine, _tuning(a), _is_quicker_without_blas(a, b, dtype))
         for box, left, right in _tiles(a, b, _tuning(a).entries // (4 if on_gpu(a) and tiles.level else 1)):
             out[box] = tiles.product(left, right).reshape(out[box].shape)
     return out
@@ -238,7 +262,7 @@ def exact_matmul(a: Array, b: Array, dtype: np.dtype, depth: int, combine: Combi
 def matmul_tally(a: Array, b: Array, dtype: np.dtype) -> Tally:
     """The unrounded entries of `a @ b.mT`, from slices down to the last bit."""
     xp, shape = module_of(a), (*a.shape[:-1], b.shape[-2])
-    dots, summing = ExactSum(products(dtype), dtype, (3,)), ExactSum(elements(_FLOAT64), _FLOAT64, (0,))
+    dots, summing = ExactSum(products(dtype), dtype, (3,)), ExactSum(elements(FLOAT64), FLOAT64, (0,))
     total = summing.absorb(xp.empty((0, prod(shape))), full=False)
     entries = xp.arange(prod(shape)).reshape(shape)
     with np.errstate(all="ignore"):
