@@ -6,26 +6,39 @@ import os
 import socket
 import threading
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import Protocol
 
 import cupy
 import numpy as np
 from cupy.cuda import nccl
 
 from ...kernels.backend.devices import Array
-from ..ending import end_the_job
 from .base import Messages
-
-if TYPE_CHECKING:
-    from ..group import Group
-
+from .process import end_the_job
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 
 
+class Ranks(Protocol):
+    """What it takes to start NCCL: ranks that can already tell each other a text."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def share(self, call: str, value: str, /) -> Sequence[str]: ...
+
+
+def _address(array: cupy.ndarray) -> int:
+    return array.data.ptr
+
+
 class NcclTransport:
-    def __init__(self, group: Group) -> None:
-        own_id = bytes(nccl.get_unique_id()).hex() if group.rank == 0 else None
+    def __init__(self, group: Ranks) -> None:
+        own_id = bytes(nccl.get_unique_id()).hex() if group.rank == 0 else ""
         unique_id = bytes.fromhex(group.share("the start of NCCL", own_id)[0])
         self._comm = nccl.NcclCommunicator(group.size, unique_id, group.rank)
         self._types = {
@@ -49,7 +62,7 @@ class NcclTransport:
         nccl.groupStart()
         for start, messages in ((self._comm.send, sends), (self._comm.recv, receives)):
             for peer, array in messages:
-                start(array.data.ptr, array.nbytes, nccl.NCCL_UINT8, peer, stream)
+                start(_address(array), array.nbytes, nccl.NCCL_UINT8, peer, stream)
         nccl.groupEnd()
 
     def can_reduce(self, words: Array, merge: np.ufunc) -> bool:
@@ -59,12 +72,13 @@ class NcclTransport:
         """In place, on contiguous integers."""
         stream = cupy.cuda.get_current_stream().ptr
         self._comm.allReduce(
-            words.data.ptr, words.data.ptr, words.size, self._types[words.dtype], self._ops[merge], stream
+            _address(words), _address(words), words.size, self._types[words.dtype], self._ops[merge], stream
         )
 
 
-def connect(group: Group) -> NcclTransport | None:
+def connect(group: Ranks) -> NcclTransport | None:
     """None where NCCL is missing, or where two ranks share a GPU, which it refuses."""
     host = os.environ.get("NCCL_HOSTID") or socket.gethostname()
-    gpus = group.share("the choice of a GPU transport", nccl.available and f"{host} {cupy.cuda.Device().pci_bus_id}")
+    own_gpu = f"{host} {cupy.cuda.Device().pci_bus_id}" if nccl.available else ""
+    gpus = group.share("the choice of a GPU transport", own_gpu)
     return NcclTransport(group) if all(gpus) and len(set(gpus)) == len(gpus) else None
