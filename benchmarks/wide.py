@@ -26,6 +26,7 @@ from timing import (
 )
 
 import spmd
+from spmd.core.operands import block_of
 
 DRAWS = int(os.environ.get("BENCHMARK_DRAWS", 2))
 LARGEST = float(os.environ.get("BENCHMARK_LARGEST", 1e8 if ON_GPU else 1e7))
@@ -86,7 +87,7 @@ def with_mpi(name, call):
         a = np.ascontiguousarray(a)
         return call(a, np.empty_like(a))
 
-    return f"Communicator.{name}", REALS, lambda x, y, axis: getattr(comm, name)(x._block), by_hand, None
+    return f"Communicator.{name}", REALS, lambda x, y, axis: getattr(comm, name)(block_of(x)), by_hand, None
 
 
 def labels_of(module, a):
@@ -192,7 +193,7 @@ if not ON_GPU:
         (
             "Communicator.allsum",
             REALS,
-            lambda x, y, axis: comm.allsum(x._block),
+            lambda x, y, axis: comm.allsum(block_of(x)),
             lambda a, b, axis: allreduce(np.atleast_1d(a.sum())),
             None,
         ),

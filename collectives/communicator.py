@@ -49,7 +49,7 @@ def _in_turn(
 
 
 def group_of_communicator(communicator: Communicator) -> Group:
-    return communicator._group
+    return communicator._group  # noqa: SLF001
 
 
 class Communicator:

@@ -10,6 +10,7 @@ def pytest_addoption(parser):
     parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="where the arrays live")
     parser.addoption("--compile-for-gpu", action="store_true", help="also compile every GPU kernel")
     parser.addoption("--examples", type=int, default=60, help="cases for each property-based test")
+    parser.addoption("--no-shrinking", action="store_true", help="report a failing case as it was found")
     parser.addoption("--kernels", type=int, default=10, help="random kernel bodies of each kind")
     parser.addoption("--programs", type=int, help="run this many random programs, with all dtypes")
     parser.addoption("--program-seed", type=int, default=0, help="the seed of the first random program or kernel")
@@ -18,7 +19,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     os.environ["SPMD_DEVICE"] = config.getoption("--device")
     # Real ranks must all try the same cases, so they do not shrink a failing one.
-    phases = [Phase.explicit, Phase.generate, *[Phase.shrink] * ("EXPECTED_RANKS" not in os.environ)]
+    phases = [Phase.explicit, Phase.generate]
+    if "EXPECTED_RANKS" not in os.environ and not config.getoption("--no-shrinking"):
+        phases.append(Phase.shrink)
     settings.register_profile(
         "spmd",
         max_examples=config.getoption("--examples"),

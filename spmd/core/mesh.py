@@ -8,7 +8,8 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from ..collectives.group import Group
-from ..collectives.world import group_for, is_a_ranks_child
+from ..collectives.transports.process import is_a_ranks_child
+from ..collectives.world import group_for
 from ..kernels.backend import config
 from ..kernels.backend.devices import backend_for
 from ..rules import Layout, Placement, Replicate

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 
 from ..collectives.algorithms import combine_agreed, in_common_window, sum_of_earlier
 from ..core.mesh import Mesh, group_of
@@ -21,23 +20,24 @@ def sharing_ranks(layout: Layout, rank: int) -> Sequence[int]:
 
 
 class Team:
-    """Some `ranks` of a mesh. All teams of the mesh take the same steps, but each may `combine` as often as it needs."""
+    """Some `ranks` of a mesh. All its teams take the same steps, but each may `combine` as often as it needs."""
 
     def __init__(self, mesh: Mesh, call: str, ranks: Sequence[int], lineage: int) -> None:
         self._group, self._is_gpu = group_of(mesh), backend_for(mesh.device).is_gpu
         self._call, self._ranks, self._lineage = call, ranks, lineage
         self.size, self.leads = len(ranks), mesh.rank == ranks[0]
+        self._combine: Combine | None = alone if self.size == 1 else None
 
     def _open(self) -> None:
         self._group.open(self._call, self._is_gpu, self._lineage)
 
-    @cached_property
+    @property
     def combine(self) -> Combine:
         """Its first use is a collective, unless no rank shares its work."""
-        if self.size == 1:
-            return alone
-        self._open()
-        return combine_agreed(self._group, self._call, self._ranks)
+        if self._combine is None:
+            self._open()
+            self._combine = combine_agreed(self._group, self._call, self._ranks)
+        return self._combine
 
     def in_common_window(self, tally: Tally) -> Tally:
         return in_common_window(self._group, self._call, tally, self._lineage)

@@ -159,9 +159,9 @@ class Accumulator(Resident):
 
 
 def saved_form(accumulator: Accumulator) -> Words | ShardedArray | None:
-    return accumulator._saved()
+    return accumulator._saved()  # noqa: SLF001
 
 
 def restored_accumulator(state: Words | ShardedArray | None) -> Accumulator:
-    (accumulator := Accumulator())._restore(state)
+    (accumulator := Accumulator())._restore(state)  # noqa: SLF001
     return accumulator

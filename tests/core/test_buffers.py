@@ -89,7 +89,7 @@ def test_a_pending_result_and_its_views_share_a_home_stream():
     first, second = total.T, total.real
     with spmd.policy(stream=cupy.cuda.Stream(non_blocking=True)):
         first += 1
-    assert total._stream is first._stream is second._stream
+    assert total._family is first._family is second._family and len(total._family.homes) == 1
     assert second.gather().tolist() == [[2] * 3] * 4
 
 

@@ -15,7 +15,7 @@ def test_any_over_a_sharded_axis_is_a_max_on_bytes():
     def on_rank(mesh):
         result = spmd.zeros((4, 6, 8), bool, mesh=mesh, placements=[Shard(1)]).any(axis=1)
         assert (result.shape, result.placements) == ((4, 8), (Partial("any"),))
-        share = result._pending.share
+        share = result._source.share()
         assert (share.reducer.merge, share.tally.words.dtype) == (np.maximum, np.uint8)
 
     on_mesh(2, on_rank)

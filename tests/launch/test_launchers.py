@@ -15,6 +15,7 @@ import pytest
 from jobs import finished, mpiexec, script, spmd_run
 
 import spmd
+from spmd.collectives.entry import Call
 from spmd.kernels.backend.launchers import this_launch
 from spmd.launch.launcher import find_launcher, mpiexec_command
 
@@ -217,15 +218,16 @@ class FourGpus:
 @pytest.mark.parametrize(("chosen", "expected"), [(None, 2), (0, 0), (3, 3)])
 def test_a_mesh_keeps_its_gpu(monkeypatch, chosen, expected):
     cuda = FourGpus()
-    monkeypatch.setattr(spmd.core.gpus, "module_for", lambda device: SimpleNamespace(cuda=cuda))
+    monkeypatch.setattr(spmd.core.gpus, "backend_for", lambda device: SimpleNamespace(xp=SimpleNamespace(cuda=cuda)))
     monkeypatch.setattr(spmd.core.gpus, "this_launch", lambda: SimpleNamespace(local_rank=6))
     if chosen is not None:
         cuda.Device(chosen).use()
     gpus, seen = spmd.core.gpus._Gpus(), []
-    array = SimpleNamespace(_mesh=SimpleNamespace(_gpu=gpus.for_a_new_mesh()))
+    array = spmd.Accumulator()
+    array._mesh = SimpleNamespace(_gpu=gpus.for_a_new_mesh())
 
     def operate(*arguments):
-        seen.append(gpus(SimpleNamespace(name="sum"), arguments, {}, cuda.runtime.getDevice))
+        seen.append(gpus(Call(SimpleNamespace(name="sum"), arguments, {}), cuda.runtime.getDevice))
 
     for arguments in ([array], []):
         (worker := threading.Thread(target=operate, args=arguments)).start()

@@ -9,6 +9,7 @@ from oracles import KINDS, assert_same_bits, exact_sum, values
 from reference_stream import reference_draw
 
 import spmd
+from spmd.kernels.backend.devices import backend_for
 from spmd.random import Generator, uniform32x4_at, uniform_at
 
 pytestmark = [pytest.mark.real_ranks, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -177,7 +178,7 @@ def test_local_map_under_rules(data, shape, seed):
     padded = np.pad(array, 1, "edge")
 
     def ours(x):
-        xp = x.mesh._xp
+        xp = backend_for(x.device).xp
         return (
             spmd.local_map(lambda a, b: a * b, x, np.arange(shape[1])),
             spmd.local_map(lambda a: xp.sort(a, axis=1), x, rule="ij->ij whole(j)"),
