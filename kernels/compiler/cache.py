@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ..backend import config
+from .notice import announce_compiling
 from .sources import LIBRARY
 
 _CHECKSUM_BYTES = 32
@@ -27,7 +28,7 @@ def digest(text: str | bytes) -> str:
 _SOURCES = digest(b"".join(LIBRARY.values()))
 
 
-class Entry:
+class _Entry:
     """One file: a checksum of the key and the content, then the content. Without a path nothing is kept."""
 
     def __init__(self, key: str, path: Path | None) -> None:
@@ -77,22 +78,25 @@ def _usable_folder() -> Path | None:
 
 
 @contextmanager
-def cache_entry(key: str) -> Iterator[Entry]:
+def _turn_at(path: Path | None) -> Iterator[None]:
     """Other processes that want this entry wait meanwhile, so that ranks compile a kernel once between them."""
-    folder = _usable_folder()
-    path = folder and folder / digest(key)
     with ExitStack() as stack:
         if path:
             with suppress(OSError):
                 _take_turn(stack.enter_context(open(path.with_suffix(".lock"), "ab")).fileno())
-        yield Entry(key, path)
+        yield
 
 
 def cached(key: str, compile_code: Callable[[], bytes]) -> bytes:
     """The code that is kept under `key`. If there is none, it is compiled and kept."""
-    with cache_entry(key) as entry:
-        code = entry.read()
-        if code is None:
+    folder = _usable_folder()
+    path = folder and folder / digest(key)
+    entry = _Entry(key, path)
+    if (code := entry.read()) is not None:
+        return code
+    announce_compiling(config.cache_folder(), is_kept=folder is not None)
+    with _turn_at(path):
+        if (code := entry.read()) is None:
             code = compile_code()
             entry.write(code)
     return code

@@ -2,32 +2,31 @@
 
 from __future__ import annotations
 
-import linecache
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import FunctionType
 
 import numpy as np
 
 from .cache import digest
 from .intrinsics import Number, fma
 from .kernel import describe
+from .sources import add_source
 
 #: By description, so that the same source is compiled once in a process.
-_functions: dict[str, Callable[..., Any]] = {}
+_functions: dict[str, FunctionType] = {}
 
 
-def generated(source: str, **scope: Any) -> Callable[..., Any]:
+def generated(source: str, **scope: object) -> FunctionType:
     """The one function that `source` defines, with `scope` as its globals."""
     description = digest(source + "".join(f"{name}={describe(value)};" for name, value in scope.items()))
     if description in _functions:
         return _functions[description]
     filename = f"<spmd kernel {description}>"
-    # `cupyx.jit` reads a function's source. An entry with no time stamp stays in this cache.
-    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    defined: dict[str, Any] = {}
+    add_source(filename, source)
+    defined: dict[str, FunctionType] = {}
     exec(compile(source, filename, "exec"), {"__name__": __name__, "np": np, **scope}, defined)
     (function,) = defined.values()
-    function.description = f"{function.__name__} {description}"
+    function.description = f"{function.__name__} {description}"  # type: ignore[attr-defined]
     return _functions.setdefault(description, function)
 
 

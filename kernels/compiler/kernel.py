@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cached_property
-from types import CellType, FunctionType
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
+from ..backend.devices import Array, Scalar
 from ..backend.shapes import ceil_div
-from .intrinsics import BLOCK, WARP, Intrinsic
+from .intrinsics import BLOCK, WARP
 
 #: A dtype stands for a pointer to it; `int`, `float` and NumPy's scalar types stand for themselves, as
 #: does a NamedTuple of ints.
@@ -28,7 +29,7 @@ def fields_of(parameter: Parameter) -> tuple[str, ...]:
 class Kernel:
     """A function with fixed parameter types. Arrays are passed as the address of their first element."""
 
-    def __init__(self, function: Callable[..., Any], *parameters: Parameter, interleaved: bool = False) -> None:
+    def __init__(self, function: Callable[..., object], *parameters: Parameter, interleaved: bool = False) -> None:
         self.function, self.parameters = function, parameters
         #: Whether a CPU works on four vectors at once. That hides a long chain's latency, but needs long loops.
         self.interleaved = interleaved
@@ -46,7 +47,7 @@ class Kernel:
 
         return compile_kernel(self)
 
-    def run(self, teams: int, first: Any, *others: Any) -> None:
+    def run(self, teams: int, first: Array, *others: Array | Scalar | tuple[int, ...]) -> None:
         """Runs with up to `teams` teams on the device that holds the array `first`."""
         if isinstance(first, np.ndarray):
             self.cpu(first, *others)
@@ -57,7 +58,19 @@ class Kernel:
         return f"{describe(self.function)}{self.parameters}{self.interleaved}"
 
 
-def describe(value: Any) -> str:
+class CallableFromNumba:
+    """Users' `numba.njit` code can call it, and gets `function(key, index, draw)`."""
+
+    function: Callable[..., object]
+
+    @property
+    def _numba_type_(self) -> object:
+        from .numba_calls import numba_type_of
+
+        return numba_type_of(self.function)
+
+
+def describe(value: object) -> str:
     """Names a function together with all that it closes over."""
     if isinstance(value, np.generic):
         # Its `repr` follows the user's print options.
@@ -68,22 +81,3 @@ def describe(value: Any) -> str:
         return value.description
     captured = ", ".join(describe(cell.cell_contents) for cell in value.__closure__ or ())
     return f"{value.__module__}.{value.__qualname__}:{value.__code__.co_firstlineno}[{captured}]"
-
-
-def link(function: Any, device_function: Callable[[Any], Any], intrinsic: Callable[[str], Any]) -> FunctionType:
-    """A copy of `function` that calls a target's version of each function and intrinsic that it names."""
-
-    def translate(value: Any) -> Any:
-        if isinstance(value, Intrinsic):
-            return intrinsic(value.name)
-        return device_function(value) if isinstance(value, FunctionType) else value
-
-    scope = function.__globals__
-    names = ("__name__", "__builtins__", *function.__code__.co_names)
-    linked = FunctionType(
-        function.__code__,
-        {name: translate(scope[name]) for name in names if name in scope},
-        closure=tuple(CellType(translate(cell.cell_contents)) for cell in function.__closure__ or ()),
-    )
-    linked.__qualname__ = function.__qualname__
-    return linked

@@ -1,4 +1,7 @@
-"""Lets the user's own `numba.njit` code call a function of this library. Every private name of Numba is in here."""
+"""Lets the user's own `numba.njit` code call a function of this library.
+
+Nothing else needs Numba.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +23,7 @@ from .llvm.operators import call_external
 from .llvm.values import INT64, TupleType, Type, Value, in_registers, items, make_tuple
 
 _KEY = TupleType((INT64,) * 5)
+_jitted: list[Callable[..., object]] = []
 
 
 def _numba_type(own: Type) -> numba.types.Type:
@@ -38,6 +42,7 @@ def _module_text(function: FunctionType, name: str, result: ir.Type) -> str:
     builder = ir.IRBuilder(entry.append_basic_block())
     *key, index, draw = (Value(INT64, argument) for argument in entry.args)
     value = body.call(builder, [make_tuple(builder, key), index, draw])
+    assert value is not None
     if isinstance(value.type, TupleType):
         whole = result(ir.Undefined)
         for place, part in enumerate(items(builder, value)):
@@ -49,8 +54,8 @@ def _module_text(function: FunctionType, name: str, result: ir.Type) -> str:
 
 
 @cache
-def for_numba(function: FunctionType) -> Callable[..., object]:
-    """A jitted version of `function(key, index, draw)`."""
+def numba_type_of(function: FunctionType) -> numba.types.Type:
+    """That of a jitted version of `function(key, index, draw)`."""
     with ieee_mode():
         result = _numba_type(lowered(function, (_KEY, INT64, INT64)).result)
 
@@ -69,4 +74,6 @@ def for_numba(function: FunctionType) -> Callable[..., object]:
     def jitted(key: tuple[int, ...], index: int, draw: int) -> object:
         return native(key[0], key[1], key[2], key[3], key[4], index, draw)
 
-    return jitted
+    # The type holds the function only weakly.
+    _jitted.append(jitted)
+    return numba.typeof(jitted)

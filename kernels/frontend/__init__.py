@@ -1,1 +1,1 @@
-"""Turns the user's scalar functions into code with explicit types, which Numba and `cupyx.jit` compile alike."""
+"""Turns the user's scalar functions into code with explicit types, which the CPU and the GPU run alike."""

@@ -9,11 +9,11 @@ import operator
 from collections.abc import Callable
 from functools import partial, reduce
 from types import FunctionType
-from typing import Any
 
 import numpy as np
 
 from ..random.in_kernel import KernelFunction
+from .callables import WrappedFunction, global_index
 from .values import (
     BOOL,
     FLOAT64,
@@ -32,7 +32,7 @@ from .values import (
 )
 from .writer import Writer
 
-_OPERATORS: dict[type, tuple[np.ufunc, Callable[..., Any]]] = {
+_OPERATORS: dict[type, tuple[np.ufunc, Callable[..., object]]] = {
     ast.Add: (np.add, operator.add), ast.Sub: (np.subtract, operator.sub), ast.Mult: (np.multiply, operator.mul),
     ast.Div: (np.divide, operator.truediv), ast.FloorDiv: (np.floor_divide, operator.floordiv),
     ast.Mod: (np.remainder, operator.mod),
@@ -49,18 +49,7 @@ _ROUNDINGS = {math.floor: np.floor, math.ceil: np.ceil, math.trunc: np.trunc, ro
 _PYTHON_TYPES = {int: INT64, float: FLOAT64, bool: BOOL}
 
 
-def global_index() -> int:
-    """Inside a kernel: the element's position in the whole result, in C order."""
-    raise TypeError("global_index() can be called only inside a function under `@spmd.kernel`")
-
-
-class WrappedFunction:
-    """The base of what `@spmd.kernel` gives, which another kernel may call."""
-
-    scalar_function: Callable[..., Any]
-
-
-def _look_up(function: FunctionType, path: list[str]) -> Any:
+def _look_up(function: FunctionType, path: list[str]) -> object:
     name, free = path[0], function.__code__.co_freevars
     if name in free:
         found = (function.__closure__ or ())[free.index(name)].cell_contents
@@ -80,7 +69,7 @@ class Expressions:
         self.variables: dict[str, Item] = {}
         self.line = 0
 
-    def outer(self, node: ast.expr) -> Any:
+    def outer(self, node: ast.expr) -> object:
         """What a name from outside the function, or an attribute of one, stands for."""
         path = ast.unparse(node).split(".")
         if not all(map(str.isidentifier, path)) or path[0] in self._function.__code__.co_varnames:
@@ -193,7 +182,7 @@ class Expressions:
             return first
         return self._either(first, lambda: self._compared(right, ops[1:], others[1:]), lambda: first)
 
-    def _call(self, callee: Any, named: ast.expr, arguments: list[ast.expr]) -> Item:
+    def _call(self, callee: object, named: ast.expr, arguments: list[ast.expr]) -> Item:
         items, each = [self.value(argument) for argument in arguments], self._writer.each
         self.line = named.lineno
         if callee is global_index and not items:
@@ -215,7 +204,7 @@ class Expressions:
         if isinstance(callee, type) and len(items) == 1 and (callee in _PYTHON_TYPES or issubclass(callee, np.generic)):
             return each(partial(self._converted, callee), *items)
         if isinstance(callee, WrappedFunction):
-            callee = callee.scalar_function
+            callee = callee.function
         if isinstance(callee, FunctionType) and callee.__globals__.get("__name__", "").partition(".")[0] != "numpy":
             return self._call_helper(callee, items)
         if any(callee is known for known in _ROUNDINGS) and len(items) == 1:
@@ -231,17 +220,17 @@ class Expressions:
         if len(items) != 3 or kinds != f"{KEY.kind}ii":
             raise Unsupported(f"{callee.__name__} takes a key, an index and a draw number")
         code = self._scalars.call(callee.function, values[0].code, *(self._scalars.cast(n, INT64) for n in values[1:]))
-        if not isinstance(callee.result, tuple):
-            return only(Value(Type(callee.result), code))
+        if len(callee.dtypes) == 1:
+            return only(Value(Type(callee.dtypes[0]), code))
         drawn = f"drawn_{self._context.new_place()}"
         self._writer.kernel.add(f"{drawn} = {code}")
-        return [only(Value(Type(dtype), f"{drawn}[{index}]")) for index, dtype in enumerate(callee.result)]
+        return [only(Value(Type(dtype), f"{drawn}[{index}]")) for index, dtype in enumerate(callee.dtypes)]
 
     def _where(self, test: Value, first: Value, second: Value) -> Value:
         common = common_type([first.type, second.type])
         return self._scalars.selected(test, first, second, INT64 if common.is_python_int else common.dtype)
 
-    def _extreme(self, callee: Callable[..., Any], first: Item, second: Item) -> Item:
+    def _extreme(self, callee: Callable[..., object], first: Item, second: Item) -> Item:
         types = [own for item in (first, second) if isinstance(item, Cases) for own in item.types]
         if not all(own.is_uniform for own in types):
             self._context.need_scalars()
@@ -258,7 +247,7 @@ class Expressions:
         self._on_one_element(value)
         return self._scalars.as_type(value, _PYTHON_TYPES[callee], is_python=True)
 
-    def _rounded(self, callee: Callable[..., Any], value: Value) -> Value:
+    def _rounded(self, callee: Callable[..., object], value: Value) -> Value:
         self._on_one_element(value)
         if value.type.literal:
             return self._scalars.operate(_ROUNDINGS[callee], callee, value)
@@ -266,7 +255,7 @@ class Expressions:
             value = self._scalars.ufunc(_ROUNDINGS[callee], value)
         return self._scalars.as_type(value, INT64, is_python=True)
 
-    def _math(self, callee: Callable[..., Any], *values: Value) -> Value:
+    def _math(self, callee: Callable[..., object], *values: Value) -> Value:
         """It computes in floats. On elements it has the type of NumPy's function, so float32 stays."""
         self._on_one_element(*values)
         are_uniform = all(value.type.is_uniform for value in values)

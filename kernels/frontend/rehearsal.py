@@ -10,14 +10,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count, islice
-from typing import Any
 
 import numpy as np
 
 from .values import KernelError, fits
 
 #: The rehearsal's variables, by their names in the kernel.
-Variables = dict[str, Any]
+Variables = dict[str, object]
 
 _PYTHONS_ERRORS = (ArithmeticError, TypeError, ValueError)
 

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
-from ..compiler.intrinsics import Number, bits_of, copysign, fabs, float_from, floor, fmod, rint, sqrt
+from ..compiler.intrinsics import float_from
 from ..loops.casts import conversion
 from ..math.arithmetic import numpy_arithmetic
 from ..math.formulas import FORMULAS
+from ..math.powers import SPECIAL_EXPONENTS, power_shortcut
 from .rehearsal import Rehearsal
+from .scalar_functions import FOR_FLOATS, FOR_INTEGERS, as_double, itself, whole_unless_negative
 from .values import BOOL, FLOAT64, INT64, UINT64, PythonNumber, Type, Unsupported, Value, checked, common_type, fits
 
 _COMPARISONS = {
@@ -28,79 +29,25 @@ _FOR_TRUTHS = {
 }  # fmt: skip
 # Python's results for these depend on the machine's math library.
 _INEXACT = frozenset(["exp", "log", "expm1", "log1p", "sin", "cos", "tanh", "power"])
-_MAY_OUTGROW = frozenset(
-    ["add", "subtract", "multiply", "power", "left_shift", "negative", "invert", "absolute", "floor_divide"]
-)
+# What an operation does to the size of integers: it adds to it, multiplies it, or keeps that of an operand.
+_ADDING = frozenset(["add", "subtract"])
+_MULTIPLYING = frozenset(["multiply", "power", "left_shift"])
+_KEEPING = frozenset(["negative", "absolute", "maximum", "minimum"])
+# The last four leave 64 bits only at the very ends, as in `-(-2**63)`.
+_MAY_OUTGROW = _ADDING | _MULTIPLYING | {"negative", "absolute", "invert", "floor_divide"}
+_SMALL_STEP = 1 << 16
 _PAST_64_BITS = "a Python integer that varies has only 64 bits, and no negative powers: use a float, as in `2.0**i`"
 
 
-def _itself(a: Number) -> Number:
-    return a
-
-
-def _ceil(a: Number) -> Number:
-    return -floor(-a)
-
-
-def _trunc(a: Number) -> Number:
-    return copysign(floor(fabs(a)), a)
-
-
-def _is_nan(a: Number) -> bool:
-    return a != a
-
-
-def _is_finite(a: Number) -> bool:
-    return a - a == 0
-
-
-def _is_inf(a: Number) -> bool:
-    return (a == a) & (a - a != 0)
-
-
-def _has_sign_bit(a: Number) -> bool:
-    return bits_of(a) < 0
-
-
-def _larger(a: Number, b: Number) -> Number:
-    return a if a > b else b
-
-
-def _smaller(a: Number, b: Number) -> Number:
-    return a if a < b else b
-
-
-def _magnitude(a: Number) -> Number:
-    return np.uint64(0) - np.uint64(a) if a < 0 else np.uint64(a)
-
-
-def _as_double(integer: int, unwrapped: float) -> float:
-    """The integer is exact, unless it has outgrown 64 bits or stands for a negative power."""
-    is_exact = (fabs(unwrapped) < 9.2233720368e18) & (unwrapped == floor(unwrapped))
-    return np.float64(integer) if is_exact else unwrapped
-
-
-def _whole_unless_negative(power: float, exponent: float) -> float:
-    return power if exponent < 0.0 else rint(power)
-
-
 def _may_wrap(name: str, types: Sequence[Type]) -> bool:
-    """A counter that takes small steps would not get there in a lifetime."""
-    if name not in ("add", "subtract", "multiply", "power", "left_shift", "negative", "absolute", "maximum", "minimum"):
-        return False
-    if name in ("add", "subtract"):
-        is_step = any(own.number is not None and abs(own.number) < 1 << 16 for own in types)
-        return not is_step or any(own.may_wrap for own in types)
-    return name in ("multiply", "power", "left_shift") or any(own.may_wrap for own in types)
-
-
-_FOR_FLOATS: dict[str, Any] = {
-    "sqrt": sqrt, "absolute": fabs, "fabs": fabs, "floor": floor, "rint": rint, "ceil": _ceil, "trunc": _trunc,
-    "fmod": fmod, "copysign": copysign,
-    "isnan": _is_nan, "isinf": _is_inf, "isfinite": _is_finite, "signbit": _has_sign_bit,
-}  # fmt: skip
-_FOR_INTEGERS = {"maximum": _larger, "minimum": _smaller, "fmax": _larger, "fmin": _smaller, "absolute": _magnitude}
-_FOR_INTEGERS |= dict.fromkeys(["floor", "ceil", "trunc"], _itself)
+    if name in _MULTIPLYING:
+        return True
+    operand_may_wrap = any(own.may_wrap for own in types)
+    if name in _ADDING:
+        # A counter that takes small steps would not get there in a lifetime.
+        is_step = any(own.number is not None and abs(own.number) < _SMALL_STEP for own in types)
+        return operand_may_wrap or not is_step
+    return name in _KEEPING and operand_may_wrap
 
 
 def _is_whole(number: PythonNumber | None) -> bool:
@@ -135,7 +82,7 @@ class Scalars:
 
     def _embedded(self, number: np.generic) -> str:
         # By its bits, through a function: `cupyx.jit` would compute with constants in Python, and has no Inf.
-        word = self.call(_itself, f"np.uint64({int(number.view(f'u{number.itemsize}'))})")
+        word = self.call(itself, f"np.uint64({int(number.view(f'u{number.itemsize}'))})")
         if checked(number.dtype).kind == "f":
             return self.call(float_from, f"np.int{8 * number.itemsize}({word})")
         return self._converted(word, UINT64, number.dtype)
@@ -164,7 +111,7 @@ class Scalars:
             except OverflowError as error:
                 raise Unsupported(str(error)) from None
         if source.may_wrap and dtype.kind in "fb":
-            return self._converted(self.call(_as_double, value.code, value.unwrapped), FLOAT64, dtype)
+            return self._converted(self.call(as_double, value.code, value.unwrapped), FLOAT64, dtype)
         if source.is_python_int and dtype.kind == "f":
             # NumPy rounds to a double first.
             return self._converted(self._converted(value.code, source.dtype, FLOAT64), FLOAT64, dtype)
@@ -193,14 +140,14 @@ class Scalars:
             self._in_python(np.where, [test, first, second]),
         )
 
-    def _folded(self, function: Callable[..., Any], values: Sequence[Value]) -> Value:
+    def _folded(self, function: Callable[..., object], values: Sequence[Value]) -> Value:
         try:
             number = function(*(value.type.number for value in values))
         except (ArithmeticError, TypeError, ValueError) as error:
             raise Unsupported(f"Python gives {error!r}") from None
         return self.constant(number)
 
-    def operate(self, ufunc: np.ufunc, function: Callable[..., Any], *values: Value) -> Value:
+    def operate(self, ufunc: np.ufunc, function: Callable[..., object], *values: Value) -> Value:
         """Python's `function`, which on NumPy's numbers is `ufunc`."""
         if not all(value.type.is_python for value in values):
             return self.ufunc(ufunc, *values)
@@ -232,7 +179,7 @@ class Scalars:
             return f"({self.cast(values[0], FLOAT64)} * {factor})"
         doubles = [self.cast(value, FLOAT64) for value in values]
         code = self._code(name, FLOAT64, FLOAT64, doubles)
-        return self.call(_whole_unless_negative, code, doubles[1]) if name == "power" else code
+        return self.call(whole_unless_negative, code, doubles[1]) if name == "power" else code
 
     def _require_exact_doubles(self, name: str, values: Sequence[Value]) -> None:
         """Python divides integers, and compares one with a float, without rounding them first."""
@@ -256,7 +203,7 @@ class Scalars:
         dtypes = [checked(each.dtype) for each in types]
         python = self._in_python(ufunc, values)
         if name.startswith("logical_"):
-            kinds: list[Any] = [BOOL] * len(values)
+            kinds: list[np.dtype | type] = [BOOL] * len(values)
         elif all(each.is_python for each in types):
             kinds = [common_type(types).dtype] * len(values)
         else:
@@ -296,6 +243,8 @@ class Scalars:
     def _code(self, name: str, dtype: np.dtype, result: np.dtype, codes: list[str]) -> str:
         if name == "square":
             return self._code("multiply", dtype, result, codes * 2)
+        if name == "reciprocal" and dtype.kind == "f":
+            return self._code("divide", dtype, result, [self._embedded(dtype.type(1)), *codes])
         if name == "positive" or (dtype == BOOL and name in ("absolute", "floor", "ceil", "trunc")):
             return codes[0]
         if dtype == BOOL and name in ("invert", "logical_not"):
@@ -309,29 +258,31 @@ class Scalars:
             wide = [f"np.uint64({code})" for code in codes]
             unary = f"~{wide[0]}" if name == "invert" else f"np.uint64(0) - {wide[0]}"
             return f"np.{result.name}({f' {symbol} '.join(wide) if symbol else unary})"
-        others = FORMULAS[dtype.char] | _FOR_FLOATS if dtype.kind == "f" else _FOR_INTEGERS
+        others = FORMULAS[dtype.char] | FOR_FLOATS if dtype.kind == "f" else FOR_INTEGERS
         if not (function := numpy_arithmetic(dtype).get(name) or others.get(name)):
             raise Unsupported(f"{name} of {dtype} has no version with the same bits on every device")
         return self.call(function, *codes) if result == BOOL else f"np.{result.name}({self.call(function, *codes)})"
 
     def power(self, base: Value, exponent: Value) -> Value:
-        """`**`, which on floats squares, inverts or takes the square root for a Python 2, -1 or 0.5."""
+        """`**`, with NumPy's shortcuts."""
         own, number = exponent.type, exponent.type.number
         if own.is_python_int and base.type == Type(BOOL):
-            if number == 2:
-                return self.ufunc(np.square, base)
+            if shortcut := power_shortcut(number, BOOL):
+                return self.ufunc(shortcut, base)
             self.require(lambda exponent: exponent != 2, [exponent], "the square of a bool is an int8: cast it first")
         result = self.operate(np.power, operator.pow, base, exponent)
         if base.type.dtype.kind != "f" or result.type.literal or not own.is_python or own.dtype == BOOL:
             return result
         dtype, code = result.type.dtype, self.cast(base, result.type.dtype)
-        if own.is_python_int:
-            shortcuts: dict[float, str] = {2: f"({code} * {code})", -1: f"({self._embedded(dtype.type(1))} / {code})"}
-        else:
-            shortcuts = {0.5: self.call(sqrt, code)}
-        if number is not None:
-            return result._replace(code=shortcuts.get(number, result.code))
-        for special, shortcut in shortcuts.items():
-            test = self.operate(np.equal, operator.eq, exponent, self.constant(special))
-            result = result._replace(code=f"({shortcut} if {test.code} else {result.code})")
+        # An exponent that is not a constant may turn out to be any special one of its type.
+        candidates = SPECIAL_EXPONENTS if number is None else (number,)
+        for special in candidates:
+            shortcut = power_shortcut(special, dtype)
+            if shortcut is None or isinstance(special, int) != own.is_python_int:
+                continue
+            shortened = self._code(shortcut.__name__, dtype, dtype, [code])
+            if number is None:
+                test = self.operate(np.equal, operator.eq, exponent, self.constant(special))
+                shortened = f"({shortened} if {test.code} else {result.code})"
+            result = result._replace(code=shortened)
         return result

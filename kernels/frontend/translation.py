@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from ..loops.map_loop import ScalarFunction
 from ..random.philox import Key
+from .callables import WrappedFunction
 from .rehearsal import Variables
 from .statements import call_function
 from .values import BOOL, FLOAT64, INT64, KEY, Cases, KernelError, Type, Unsupported, Value, checked, common_type, only
@@ -22,7 +24,7 @@ _LEAST, _LARGEST = -(1 << 63), (1 << 63) - 1
 
 class Translation(NamedTuple):
     #: It takes the element's global index, then the user's arguments.
-    function: Callable[..., Any]
+    function: ScalarFunction
     #: Those of the results.
     dtypes: tuple[np.dtype, ...]
     uses_index: bool
@@ -30,16 +32,18 @@ class Translation(NamedTuple):
     types: tuple[Type, ...]
 
 
-def _type_of(argument: Any, fixed: tuple[type, ...]) -> Type:
-    """Python numbers of the `fixed` types become constants."""
+def _type_of(argument: object, fixed: tuple[type, ...]) -> Type:
+    """Python numbers of the `fixed` types become constants. What is no number or key has a dtype."""
     kind = type(argument)
-    if kind in fixed or (kind is int and not _LEAST <= argument <= _LARGEST):
+    if kind in fixed or (type(argument) is int and not _LEAST <= argument <= _LARGEST):
         return Type.of_constant(argument)
     if kind in _PYTHON_TYPES:
         return _PYTHON_TYPES[kind]
     if kind is Key:
         return Type(KEY)
-    return Type(np.dtype(kind) if kind is complex else argument.dtype, False, isinstance(argument, np.generic))
+    if kind is complex:
+        return Type(np.dtype(kind))
+    return Type(argument.dtype, False, isinstance(argument, np.generic))  # type: ignore[attr-defined]
 
 
 class _Draft:
@@ -121,14 +125,16 @@ class _Draft:
             return last[1]
         variables, values = self._rehearse(numbers), []
         for cases in self._results:
-            by_tag = {value.type.tag: value for value in cases.values}
+            by_tag: dict[object, Value] = {value.type.tag: value for value in cases.values}
             values.append(by_tag[variables[cases.tag]] if len(by_tag) > 1 else cases.values[0])
         translation = self._returning(*values)
         self._last_rehearsed = numbers, translation
         return translation
 
 
-class Translator:
+class Translator(WrappedFunction):
+    """Gives the translation of `function` that suits some arguments."""
+
     def __init__(self, function: FunctionType) -> None:
         self.function = function
         self._drafts: dict[tuple[Type, ...], _Draft] = {}

@@ -15,7 +15,26 @@ KEY = np.dtype("V40")
 
 
 class KernelError(TypeError):
-    """A kernel holds code that cannot be compiled, or would not give its Python function's result."""
+    """A kernel holds code that cannot be compiled, or would not give its Python function's result.
+
+    It is raised when the kernel is called, since what can be compiled depends on the operands.
+
+    Parameters
+    ----------
+    message : str
+        The cause, with the file and the line.
+
+    Examples
+    --------
+    >>> @spmd.kernel
+    ... def listed(x):
+    ...     return [x, x]
+    >>> try:
+    ...     listed(spmd.ones(3))
+    ... except spmd.KernelError as error:
+    ...     print(str(error).splitlines()[0])
+    cannot compile listed: `[x, x]` is not arithmetic on scalars
+    """
 
 
 class Unsupported(Exception):

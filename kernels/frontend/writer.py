@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count, product
 from types import FunctionType
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
 from ..compiler.generating import generated
+from ..loops.map_loop import ScalarFunction
 from ..random.philox import Key
 from .rehearsal import Lines, Rehearsal
 from .scalars import Scalars
@@ -34,7 +35,7 @@ class Context:
         self.on_arrays = on_arrays
         self.rehearsal, self.uses_index = Rehearsal(), False
         #: How to look up each outer name that was read, and the value that was compiled in.
-        self.reads: list[tuple[Callable[[], Any], Any]] = []
+        self.reads: list[tuple[Callable[[], object], object]] = []
         self.callers: list[FunctionType] = []
         self.dtypes: dict[str, np.dtype] = {}
         self._numbers = count()
@@ -78,7 +79,7 @@ class Writer:
         self.context, self.kernel, self.rehearsal = context, Lines(), context.rehearsal
         self.scalars = Scalars(context.rehearsal, refusal)
 
-    def function(self, parameters: Sequence[str], lines: list[str]) -> Callable[..., Any]:
+    def function(self, parameters: Sequence[str], lines: list[str]) -> ScalarFunction:
         lines = _without_unread_assignments(lines)
         # Both compilers want a variable to have a value on every path.
         defined, undefined = set(parameters), dict[str, None]()

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import Any
 
 import numpy as np
 
-from ..backend.devices import Array, module_of
-from ..backend.threads import in_threads, shares
+from ..backend.devices import Array, backend_of
+from ..backend.shapes import Box, Shape
+from ..backend.threads import in_threads
 from ..compiler.intrinsics import Number, Pointer, lane, lanes, store_vector, team, teams, wide_vectors
 from ..compiler.kernel import Kernel
 from ..loops.runs import Runs, locate, runs_of
 from .philox import Key, advance_of, strided_float32, words_of
-from .samplers import Sampler, picking
+from .samplers import Sampler, Values, picking
 
 _INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
 # A rejection makes a team redo this many calls.
@@ -22,7 +22,7 @@ _LONG_RUN, _MANY = 1 << 11, 1 << 15
 _pick_word = picking(4)
 
 
-def _indexed(key: Key) -> Any:
+def _indexed(key: Key) -> tuple[int, int, int, int, int]:
     return key.seed, key.position, key.domain, key.subsequences, key.reciprocal
 
 
@@ -32,14 +32,14 @@ def draw_kernel(sampler: Sampler, is_long: bool = False) -> Kernel:
     per_call, shift = sampler.per_call, sampler.per_call // 2
     is_vector = per_call * sampler.dtype.itemsize == 16
 
-    def store_two(target: Pointer, source: Pointer, values: Any) -> None:
+    def store_two(target: Pointer, source: Pointer, values: Values) -> None:
         pair = applied(values[0], source[0]), applied(values[1], source[1])
         if is_vector:
             store_vector(target, pair)
         else:
             target[0], target[1] = pair
 
-    def store_four(target: Pointer, source: Pointer, values: Any) -> None:
+    def store_four(target: Pointer, source: Pointer, values: Values) -> None:
         first, second = applied(values[0], source[0]), applied(values[1], source[1])
         four = first, second, applied(values[2], source[2]), applied(values[3], source[3])
         if is_vector:
@@ -120,24 +120,21 @@ def strided_element(key: Key, index: int) -> Number:
     return strided_float32(_pick_word(words_of(key, row >> 2, index - row * key[3], 0), row))
 
 
-def fill(
-    sampler: Sampler | None, out: Array, x: Array, shape: tuple[int, ...], box: tuple[slice, ...], *arguments: Any
-) -> None:
+def fill(sampler: Sampler | None, out: Array, x: Array, shape: Shape, box: Box, *arguments: Key | np.generic) -> None:
     """Fills the contiguous `out`, which sits at `box` in a draw of `shape`, as does `x`. No sampler means strided."""
-    xp = module_of(out)
+    backend = backend_of(out)
 
-    def fill_part(out: Array, x: Array, box: tuple[slice, ...]) -> None:
-        runs, starts = runs_of(shape, box, xp)
-        is_long = xp is np and runs.length >= _LONG_RUN and out.size >= _MANY
+    def fill_part(out: Array, x: Array, box: Box) -> None:
+        runs, starts = runs_of(shape, box, backend.xp)
+        is_long = not backend.is_gpu and runs.length >= _LONG_RUN and out.size >= _MANY
         kernel = draw_kernel(sampler, is_long) if sampler else STRIDED_KERNEL
         kernel.run(runs.jobs, out, x, out if starts is None else starts, runs, *arguments)
 
-    def fill_share(part: tuple[slice, ...]) -> None:
-        fill_part(
-            out[part], x[part], tuple(slice(own.start + cut.start, own.start + cut.stop) for own, cut in zip(box, part))
-        )
+    def fill_share(part: Box) -> None:
+        own_box = tuple(slice(own.start + cut.start, own.start + cut.stop) for own, cut in zip(box, part))
+        fill_part(out[part], x[part], own_box)
 
-    if xp is np and out.size >= _MANY and (parts := shares(out.shape, [0], cost=2)):
+    if out.size >= _MANY and (parts := backend.shares(out.shape, [0], cost=2)):
         in_threads(fill_share, parts)
     else:
         fill_part(out, x, box)

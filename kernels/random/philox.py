@@ -33,14 +33,37 @@ def philox(key: Number, position: Number, subsequence: Number) -> Words:
 
 
 class Key(NamedTuple):
-    """Where a draw starts. The 64-bit numbers are in two's complement. Kernels read it by index."""
+    """Where a draw starts, for `uniform_at` and its relatives. Get one from `Generator.key`.
+
+    It is a tuple of five 64-bit integers in two's complement, so that any compiled code can take it.
+
+    Parameters
+    ----------
+    seed : int
+        The generator's seed.
+    position : int
+        The generator's position when the key was made.
+    domain : int
+        The high half of every subsequence number, already shifted.
+    subsequences : int
+        How many subsequences the generator's grid has.
+    reciprocal : int
+        The bits of the double `1 / subsequences`.
+
+    Examples
+    --------
+    >>> rng = spmd.random.Generator(7)
+    >>> first, second = rng.key(100), rng.key(100)
+    >>> first.seed, first.position, second.position
+    (7, 0, 1)
+    """
+
+    # Kernels read these by index, since a user's may hold the key as an array.
 
     seed: int
     position: int
-    #: The high half of every subsequence number, already shifted.
     domain: int
     subsequences: int
-    #: The bits of the double `1 / subsequences`.
     reciprocal: int
 
 

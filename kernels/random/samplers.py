@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -18,6 +17,9 @@ from ..compiler.intrinsics import Number, bits_of, float_from, fma, sqrt, wide_p
 from ..math import coefficients
 from ..math.exponentials import log_of_normal
 from .philox import Key, Words, call_words, joined, unit_float32, unit_float64
+
+#: The two or four values that one call's words give.
+Values = tuple[Number, ...]
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _ZERO, _ONE, _HALF_WORD, _LOW = np.uint64(0), np.uint64(1), np.uint64(32), np.uint64(0xFFFFFFFF)
@@ -47,17 +49,17 @@ class Sampler:
     #: The type of its two parameters, p and q.
     parameter: type
     #: `values(words, p, q)` gives one call's elements, and `element(key, index, p, q)` any one element.
-    values: Callable[..., Any]
-    element: Callable[..., Number]
+    values: Callable[[Words, Number, Number], Values]
+    element: Callable[[Key, int, Number, Number], Number]
     #: `rejects(words, p, q)` says that `values` may be wrong, since an element may need another try.
-    rejects: Callable[..., bool] = _never
+    rejects: Callable[[Words, Number, Number], bool] = _never
     #: `applied(value, x)` is what is stored, given another array's element.
-    applied: Callable[..., Number] = _alone
+    applied: Callable[[Number, Number], Number] = _alone
 
 
 @cache
-def picking(per_call: int) -> Callable[[Any, int], Number]:
-    def pick(values: Any, index: int) -> Number:
+def picking(per_call: int) -> Callable[[Values, int], Number]:
+    def pick(values: Values, index: int) -> Number:
         value = values[1] if index & 1 else values[0]
         if per_call == 4:
             value = (values[3] if index & 1 else values[2]) if index & 2 else value
@@ -66,15 +68,21 @@ def picking(per_call: int) -> Callable[[Any, int], Number]:
     return pick
 
 
-def _sampler(dtype: np.dtype, per_call: int, parameter: type, standard: Any, scale: Any) -> Sampler:
+def _sampler(
+    dtype: np.dtype,
+    per_call: int,
+    parameter: type,
+    standard: Callable[[Words], Values],
+    scale: Callable[[Number, Number, Number], Number],
+) -> Sampler:
     """`scale(value, p, q)` of each of `standard(words)`."""
     pick, shift = picking(per_call), per_call // 2
 
-    def values(words: Words, p: Number, q: Number) -> Any:
+    def values(words: Words, p: Number, q: Number) -> Values:
         drawn = standard(words)
         return scale(drawn[0], p, q), scale(drawn[1], p, q), scale(drawn[2], p, q), scale(drawn[3], p, q)
 
-    def pair(words: Words, p: Number, q: Number) -> Any:
+    def pair(words: Words, p: Number, q: Number) -> Values:
         drawn = standard(words)
         return scale(drawn[0], p, q), scale(drawn[1], p, q)
 
@@ -84,11 +92,11 @@ def _sampler(dtype: np.dtype, per_call: int, parameter: type, standard: Any, sca
     return Sampler(dtype, per_call, parameter, values if per_call == 4 else pair, element)
 
 
-def uniforms32(words: Words) -> Any:
+def uniforms32(words: Words) -> Values:
     return unit_float32(words[0]), unit_float32(words[1]), unit_float32(words[2]), unit_float32(words[3])
 
 
-def uniforms64(words: Words) -> Any:
+def uniforms64(words: Words) -> Values:
     return unit_float64(words[0], words[1]), unit_float64(words[2], words[3])
 
 
@@ -103,11 +111,11 @@ def _exponential64(low: Number, high: Number) -> float:
     return 0.0 - log_of_normal(1.0 - unit_float64(low, high))
 
 
-def exponentials32(words: Words) -> Any:
+def exponentials32(words: Words) -> Values:
     return _exponential32(words[0]), _exponential32(words[1]), _exponential32(words[2]), _exponential32(words[3])
 
 
-def exponentials64(words: Words) -> Any:
+def exponentials64(words: Words) -> Values:
     return _exponential64(words[0], words[1]), _exponential64(words[2], words[3])
 
 
@@ -124,12 +132,12 @@ def _normal_pair32(first: Number, second: Number) -> tuple[Number, Number]:
     return _on_circle(_exponential32(first), quarters, _cos32(angle * angle), angle * _sin32(angle * angle))
 
 
-def normals32(words: Words) -> Any:
+def normals32(words: Words) -> Values:
     first, second = _normal_pair32(words[0], words[1]), _normal_pair32(words[2], words[3])
     return first[0], first[1], second[0], second[1]
 
 
-def normals64(words: Words) -> Any:
+def normals64(words: Words) -> Values:
     turn = joined(words[2], words[3])
     angle = np.float64(np.int64(turn << np.uint64(2)) >> 11) * _QUARTER_TURN_64
     quarters = (turn + np.uint64(1 << 61)) >> np.uint64(62)
@@ -185,7 +193,7 @@ def dropout(dtype: np.dtype) -> Sampler:
     return replace(_sampler(dtype, 4, dtype.type, uniforms32, _factor), applied=_scaled_or_dropped)
 
 
-def _long_words(words: Words) -> Any:
+def _long_words(words: Words) -> Values:
     return joined(words[0], words[1]), joined(words[2], words[3])
 
 

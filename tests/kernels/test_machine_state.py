@@ -52,15 +52,14 @@ def test_damaged_entries(tmp_path):
 def test_no_lock_holds_a_job_up(tmp_path, monkeypatch):
     monkeypatch.setenv("SPMD_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(cache, "_LONGEST_WAIT", 0.1)
-    with cache.cache_entry("key"), cache.cache_entry("key") as waiting:
-        waiting.write(b"past a stopped job")
+    assert cache.cached("key", lambda: cache.cached("key", lambda: b"past a stopped job")) == b"past a stopped job"
 
     def unsupported(*arguments):
         raise OSError(38, "Function not implemented")
 
     monkeypatch.setattr(fcntl, "flock", unsupported)
-    with cache.cache_entry("key"), cache.cache_entry("key") as entry:
-        assert entry.read() == b"past a stopped job"
+    assert cache.cached("another key", lambda: b"without a lock") == b"without a lock"
+    assert cache.cached("another key", lambda: b"compiled again") == b"without a lock"
 
 
 def test_numba_switched_off(tmp_path):

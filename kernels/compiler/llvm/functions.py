@@ -144,8 +144,8 @@ class _Body:
                 self._while(test, body)
             case ast.For(target, ast.Call(ast.Name("range"), arguments, []), body, []):
                 ends = [expressions.evaluate(each) for each in arguments]
-                if _is_short(ends, body):
-                    self._unrolled(target, range(*ends), body)
+                if indices := _indices_to_unroll(ends, body):
+                    self._unrolled(target, indices, body)
                 else:
                     self._for(target, [cast(self._builder, as_value(end), INT64) for end in ends], body)
             case ast.Continue():
@@ -237,12 +237,15 @@ class _Body:
         self._end_loop()
 
 
-def _is_short(ends: list[object], body: list[ast.stmt]) -> bool:
-    """Whether to unroll a `for` loop, so that the one around it can be vectorised. Others are left to LLVM."""
-    if not all(type(end) is int for end in ends) or range(*ends)[_FEW_TURNS:] or len(body) > _FEW_STATEMENTS:
-        return False
+def _indices_to_unroll(ends: list[object], body: list[ast.stmt]) -> range | None:
+    """A short, plain `for` loop is unrolled, so that the one around it can be vectorised. Others are left to LLVM."""
+    known = [end for end in ends if isinstance(end, int)]
+    if len(known) < len(ends) or range(*known)[_FEW_TURNS:] or len(body) > _FEW_STATEMENTS:
+        return None
     jumps = ast.For, ast.While, ast.Break, ast.Continue, ast.Return
-    return not any(isinstance(node, jumps) for statement in body for node in ast.walk(statement))
+    if any(isinstance(node, jumps) for statement in body for node in ast.walk(statement)):
+        return None
+    return range(*known)
 
 
 def _turns(builder: ir.IRBuilder, start: ir.Value, stop: ir.Value, step: ir.Value) -> ir.Value:
