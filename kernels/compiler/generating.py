@@ -40,7 +40,5 @@ def polynomial(coefficients: Sequence[float], kind: type = np.float64) -> Callab
 
 
 def table(entries: Sequence[int]) -> Callable[[int], int]:
-    """Gives 0 outside the table."""
-    # Compilers make a lookup of early returns, where assignments become a long chain of selects.
-    cases = "".join(f"    if index == {index}:\n        return {entry}\n" for index, entry in enumerate(entries))
-    return generated(f"def look_up(index):\n{cases}    return 0\n")
+    cases = "".join(f"    if index == {index}:\n        entry = {entry}\n" for index, entry in enumerate(entries))
+    return generated(f"def look_up(index):\n    entry = 0\n{cases}    return entry\n")

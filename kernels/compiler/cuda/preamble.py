@@ -7,39 +7,62 @@ from __future__ import annotations
 
 _HALF_HEADER = '#include "cupy/float16.cuh"\n'
 
+# Tuples are laid out and assigned as the standard library's are. Simpler ones cost some kernels more registers.
 _COMMON = """#include <cupy/math_constants.h>
 #define M_PI 3.1415926535897932384626433832795
 
 template <int size> struct Record { long long at[size]; };
 
 namespace STD {
-template <class... Items> struct tuple {};
-template <class First, class... Others> struct tuple<First, Others...> {
-  First first;
-  tuple<Others...> others;
-  tuple() = default;
-  __forceinline__ tuple(First first, Others... others) : first(first), others{others...} {}
-  template <class... Items>
-  __forceinline__ tuple(const tuple<Items...>& given) : first(given.first), others(given.others) {}
+template <class A, class B> struct pair {
+  A first;
+  B second;
+  pair() = default;
+  __forceinline__ pair(const A& a, const B& b) : first(a), second(b) {}
+  template <class C, class D> __forceinline__ pair(const pair<C, D>& own) : first(own.first), second(own.second) {}
 };
-template <class First, class Second> using pair = tuple<First, Second>;
-template <class... Items> __forceinline__ tuple<Items...> make_tuple(Items... items) { return {items...}; }
 template <class A, class B> __forceinline__ pair<A, B> make_pair(A a, B b) { return {a, b}; }
-template <int index, class Tuple> __forceinline__ auto get(const Tuple& items) {
-  if constexpr (index == 0) return items.first; else return get<index - 1>(items.others);
-}
+template <int index, class A, class B> __forceinline__ const auto& get(const pair<A, B>& both) {
+  if constexpr (index == 0) return both.first; else return both.second;
 }
 
-template <class Integer> Integer floor_divide_integers(Integer x, Integer y) {
+template <int... all> struct indices {};
+template <int count, int... all> struct counted : counted<count - 1, count - 1, all...> {};
+template <int... all> struct counted<0, all...> { using type = indices<all...>; };
+
+template <int index, class Item> struct leaf { Item item; };
+template <int index, class Item> __forceinline__ const Item& get(const leaf<index, Item>& own) { return own.item; }
+
+template <class Indices, class... Items> struct leaves;
+template <int... index, class... Items> struct leaves<indices<index...>, Items...> : leaf<index, Items>... {
+  leaves() = default;
+  leaves(const leaves&) = default;
+  __forceinline__ leaves(const Items&... items) : leaf<index, Items>{items}... {}
+  template <class... Others> __forceinline__ leaves(const leaves<indices<index...>, Others...>& others)
+      : leaf<index, Items>{(Items)get<index>(others)}... {}
+  leaves& operator=(const leaves& others) {
+    ((static_cast<leaf<index, Items>&>(*this).item = get<index>(others)), ...);
+    return *this;
+  }
+};
+template <class... Items> using tuple = leaves<typename counted<sizeof...(Items)>::type, Items...>;
+template <class... Items> __forceinline__ tuple<Items...> make_tuple(Items... items) { return {items...}; }
+}
+
+template <class Signed> __forceinline__ Signed floor_divide_signed(Signed x, Signed y) {
   if (y == 0) return 0;
-  Integer quotient = x / y;
+  Signed quotient = x / y;
   return quotient - (((x < 0) != (y < 0)) && quotient * y != x);
 }
+template <class Unsigned> __forceinline__ Unsigned floor_divide_unsigned(Unsigned x, Unsigned y) {
+  if (y == 0) return 0;
+  return x / y;
+}
+int _floor_divide(int x, int y) { return floor_divide_signed(x, y); }
+long long _floor_divide(long long x, long long y) { return floor_divide_signed(x, y); }
+unsigned _floor_divide(unsigned x, unsigned y) { return floor_divide_unsigned(x, y); }
+unsigned long long _floor_divide(unsigned long long x, unsigned long long y) { return floor_divide_unsigned(x, y); }
 """
-_COMMON += "".join(
-    f"{integer} _floor_divide({integer} x, {integer} y) {{ return floor_divide_integers(x, y); }}\n"
-    for integer in ("int", "long long", "unsigned", "unsigned long long")
-)
 
 
 def with_preamble(code: str) -> str:
