@@ -84,8 +84,8 @@ def as_loop_array(operand: Array, dtype: np.dtype, outs: Sequence[Array] = ()) -
     """The values in `dtype`, aligned, and safe from writes to the `outs`. They are copied only if need be."""
     if operand.dtype != dtype or not is_aligned(operand):
         return cast(operand, dtype)
-    if not outs:
-        return operand
-    xp = module_of(operand)
-    # Reading an element just before it is overwritten is safe; any other overlap is not.
-    return operand.copy() if any(out is not operand and xp.may_share_memory(out, operand) for out in outs) else operand
+    for out in outs:
+        # Reading an element just before it is overwritten is safe; any other overlap is not.
+        if out is not operand and module_of(operand).may_share_memory(out, operand):
+            return operand.copy()
+    return operand

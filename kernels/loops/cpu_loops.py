@@ -29,7 +29,12 @@ _ROWS_BETWEEN_CARRIES = 1 << 28
 
 
 def _stage(buffer: Pointer, source: Pointer, rows: int, width: int, row_stride: int, stride: int) -> None:
-    if width > 8:
+    if width > 8 and stride == 0:
+        for row in range(rows):
+            value = source[row * row_stride]
+            for column in range(width):
+                buffer[row * width + column] = value
+    elif width > 8:
         for row in range(rows):
             for column in range(width):
                 buffer[row * width + column] = source[row * row_stride + column * stride]
@@ -62,8 +67,8 @@ def _tile_folding(fold: Fold) -> Callable[..., None]:
     binary = len(fold.operands) == 2
     a_type, b_type = fold.operands[0].type, fold.operands[-1].type
 
-    def fold_tile(states: Pointer, a: Pointer, b: Pointer, tiling: Tiling, width: int, depth: int) -> None:
-        """Leaves each of `width` outputs' state in the first lanes of `states`."""
+    def fold_ways(states: Pointer, a: Pointer, b: Pointer, tiling: Tiling, width: int, depth: int) -> None:
+        """Leaves states with the axes (ways, width)."""
         a_buffer = scratch(a_type, _STAGED)
         b_buffer = scratch(b_type, _STAGED)
         way_of = scratch(np.int64, CPU_LANES)
@@ -93,6 +98,17 @@ def _tile_folding(fold: Fold) -> Callable[..., None]:
                     state = step(load(states + lane, _PITCH), a_lanes[lane], b_lanes[lane], row + way_of[lane])
                     store(states + lane, _PITCH, state)
             row = _STEPS * eighth if row + rows == eighth else row + rows
+
+    def fold_tile(states: Pointer, a: Pointer, b: Pointer, tiling: Tiling, width: int, depth: int) -> None:
+        """Leaves each of `width` outputs' state in the first lanes of `states`."""
+        ways = tiling.ways
+        # Rows that are read one by one still merge their ways side by side, which fills vectors.
+        abreast = 1 if tiling.along_depth else width
+        own = states + (ways * width if abreast < width else 0)
+        for column in range(0, width, abreast):
+            fold_ways(own, a + column * tiling.a_inner, b + column * tiling.b_inner, tiling, abreast, depth)
+            for way in range(ways if abreast < width else 0):
+                store(states + (way * width + column), _PITCH, load(own + way, _PITCH))
         while ways > 1:
             ways >>= 1
             upper = states + ways * width

@@ -33,14 +33,6 @@ class Launch(NamedTuple):
     last: tuple[Strides | Walk | int, ...]
 
 
-def _format(operand: Operand) -> Format:
-    if isinstance(operand, Counter):
-        return (operand.strides,)
-    if isinstance(operand, _VALUES):
-        return type(operand)
-    return operand.shape, operand.strides, operand.dtype
-
-
 def is_small(shape: Shape) -> bool:
     """Whether one launch does all the work, on any number of threads."""
     return 0 < prod(shape) < _MANY
@@ -136,9 +128,18 @@ def _run_whole(
     in_place: bool,
 ) -> None:
     first = outs[0]
-    formats = tuple(map(_format, (*outs, *operands)))
-    if launch := map_launch(function, shortcut, backend_of(first), first.shape, len(outs), formats, in_place):
-        launch.run(*outs, *[each.first if type(each) is Counter else each for each in operands], *launch.last)
+    formats: list[Format] = []
+    arguments = [*outs, *operands]
+    for position, each in enumerate(arguments):
+        if isinstance(each, type(first)):
+            formats.append((each.shape, each.strides, each.dtype))
+        elif isinstance(each, Counter):
+            formats.append((each.strides,))
+            arguments[position] = each.first
+        else:
+            formats.append(type(each))
+    if launch := map_launch(function, shortcut, backend_of(first), first.shape, len(outs), tuple(formats), in_place):
+        launch.run(*arguments, *launch.last)
     else:
         for box in _layers(first.shape):
             _run_part(function, outs, operands, shortcut, in_place, box)

@@ -14,7 +14,8 @@ from ..compiler.intrinsics import BLOCK
 CPU_LANES = 4096
 
 _CPU_ROW_LANES = 128
-_CPU_SHORTEST_ROW = 32
+_CPU_SHORTEST_ROW, _CPU_LONG_ROW = 32, 512
+_CPU_ROWS_AT_ONCE = 32
 _GPU_LEAST_STEPS = 16
 
 
@@ -37,7 +38,7 @@ class Tiling(NamedTuple):
     width: int = 1
     ways: int = 1
     chunk: int = 1
-    #: Whether neighbouring GPU threads take neighbouring elements of one output, not neighbouring outputs.
+    #: Whether neighbouring threads or lanes take neighbouring elements of one output, not neighbouring outputs.
     along_depth: int = 0
 
     @property
@@ -94,15 +95,21 @@ def _depth_is_fastest(loops: Tiling) -> bool:
 
 
 def for_cpu(loops: Tiling) -> Tiling:
-    if _depth_is_fastest(loops):
+    along_depth = _depth_is_fastest(loops) and loops.depth >= _CPU_SHORTEST_ROW
+    if along_depth:
+        abreast = 1
+    elif _depth_is_fastest(loops):
         # Short rows cannot fill a vector, so several go side by side.
-        width = 1 if loops.depth >= _CPU_SHORTEST_ROW else min(loops.inner, _CPU_ROW_LANES)
+        abreast = min(loops.inner, _CPU_ROW_LANES)
     else:
-        width = ceil_div(loops.inner, ceil_div(loops.inner, CPU_LANES))
+        abreast = ceil_div(loops.inner, ceil_div(loops.inner, CPU_LANES))
     # Merging a state costs about as much as a pass of eight steps.
-    least_steps = 8 if loops.depth * width < 2048 else 32
-    ways = _power_of_two_up_to(min(2 * _CPU_ROW_LANES // (width + 1), loops.depth // least_steps))
-    return loops._replace(width=width, ways=ways, chunk=max(256 * ways, 2048))
+    least_steps = 8 if loops.depth * abreast < 2048 else 32
+    ways = _power_of_two_up_to(min(2 * _CPU_ROW_LANES // (abreast + 1), loops.depth // least_steps))
+    width = abreast
+    if along_depth and loops.depth < _CPU_LONG_ROW:
+        width = min(loops.inner, _CPU_ROWS_AT_ONCE)
+    return loops._replace(width=width, ways=ways, chunk=max(256 * ways, 2048), along_depth=int(along_depth))
 
 
 def for_gpu(loops: Tiling, widest: int, resident: int) -> Tiling:

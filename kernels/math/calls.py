@@ -100,12 +100,16 @@ def _single_call(function: ScalarFunction, loop: Loop, xp: ModuleType, *formats:
 def as_block_function(function: ScalarFunction, loop: Loop, xp: ModuleType) -> BlockFunction:
     """As `run_function`, for any operands. `loop` has the dtypes to cast them to, then those of the results."""
     calls = Memo(partial(_single_call, function, loop, xp))
-    array_type, empty, result_dtype = xp.ndarray, xp.empty, loop[-1]
+    array_type: type[Array] = xp.ndarray
+    empty, result_dtype = xp.empty, loop[-1]
 
     def run(*operands: Array | Scalar, out: Outs = None) -> Results:
         formats: tuple[Format, ...] = ()
         for each in operands:
-            formats += ((each.shape, each.strides, each.dtype) if type(each) is array_type else type(each),)
+            if isinstance(each, array_type):
+                formats += ((each.shape, each.strides, each.dtype),)
+            else:
+                formats += (type(each),)
         if out or (call := calls[formats]) is None:
             return _prepare_and_run(function, loop, xp, operands, out)
         result = empty(call.shape, result_dtype)

@@ -6,15 +6,17 @@ NaN has the largest key and -0 comes below +0. For a minimum the order is revers
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
 from ..backend.devices import Array, backend_of
 from ..backend.formats import format_of, loaded_as
+from ..backend.memo import Memo
 from ..backend.shapes import Axes, kept_shape
 from ..compiler.intrinsics import Number, Pointer, bits_of, float_from
 from ..loops.fold import Finish, Fold, State
+from ..loops.plans import plan_fold
 from ..loops.states import finished, fold_states
 from .reducer import Reducer, Tally
 
@@ -79,10 +81,16 @@ class Extreme(Reducer):
         key_of, value_of = ordering(loaded, largest, skips_nan)
         self.fold, self.to_values = _largest_key(loaded, key_of), _writing(loaded, value_of)
         self.full_bytes = self.usual_bytes = loaded.itemsize
+        self._plans = Memo(partial(plan_fold, self.fold, self.to_values, axes))
 
     def reduce(self, *operands: Array) -> Array:
-        values = finished(self.fold, self.to_values, fold_states(self.fold, operands, self.axes)[None])
-        return self.shaped(values, kept_shape(operands[0].shape, self.axes))
+        (array,) = operands
+        own = array.shape, array.strides, array.dtype
+        if (plan := self._plans[type(array), own, own]) is None:
+            return self.shaped(self.finish(self.absorb(array, full=True)), kept_shape(array.shape, self.axes))
+        out = plan.xp.empty(plan.shape, self.to_values.dtype)
+        plan.run(out, array, array, plan.tiling, 1, out)
+        return out.astype(self.dtype, copy=False)
 
     def absorb(self, *operands: Array, full: bool) -> Tally:
         return Tally(fold_states(self.fold, operands, self.axes).reshape(-1, 1))

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import cache, partial, reduce
 from math import prod
-from types import ModuleType
 
 import numpy as np
 
@@ -24,14 +22,13 @@ from ..loops.operands import (
     broadcast,
     by_outputs,
     divisor_arguments,
-    is_for_one_thread,
     loops_for,
-    loops_in_place,
     loops_on,
     readable_pieces,
     run_fold,
     shares_of,
 )
+from ..loops.plans import FoldPlan, is_too_deep, plan_absorb, plan_fold
 from ..loops.states import FEW_OUTPUTS, Combine, alone, finished, fold_states
 from ..loops.tiling import Tiling
 from .reducer import Reducer, Tally
@@ -41,9 +38,6 @@ from .terms import elements
 # Sums from about 1e-42 to 1e25. Data that needs other digits is read a second time.
 _USUAL_WINDOW = Window(-6, 4)
 
-# With this few outputs the work is split along the depth too, which takes wide accumulators.
-_FEW_ON_GPU = 8192
-_SHALLOW_ON_GPU = 4096
 # A term costs about this many times as much in a wide accumulator as in a cascade.
 _REDO_COST = 16
 # Picking one result's terms out of the rows costs about as much as a pass over this many results' terms.
@@ -64,42 +58,13 @@ def _folds_to_try(term: Term, result: FloatFormat, backend: Backend) -> tuple[Fo
     return tuple(fold for fold in (term.rough, term.fold, term.careful) if fold)
 
 
-def _is_too_deep(backend: Backend, outputs: int, terms: int) -> bool:
-    """Whether a GPU would idle if it gave each output to one block."""
-    return backend.is_gpu and outputs <= _FEW_ON_GPU and terms > outputs * _SHALLOW_ON_GPU
-
-
-@dataclass(frozen=True, slots=True)
-class _Plan:
-    """For operands that one launch can read where they are: it fills a new array of `shape`."""
-
-    xp: ModuleType
-    shape: Shape
-    run: Callable[..., bool | None]
-    tiling: Tiling
-
-
-def _plan_to_reduce(
+def _plan_first_try(
     term: Term, result: FloatFormat, division: Division, axes: Axes, kind: type, a: ArrayFormat, b: ArrayFormat
-) -> _Plan | None:
-    backend, loops = backend_of_type(kind), loops_in_place(term.fold, axes, a, b)
-    if not loops or not is_for_one_thread(loops) or division is Division.EACH:
+) -> FoldPlan | None:
+    if division is Division.EACH:
         return None
-    if _is_too_deep(backend, loops.outputs, loops.outputs * loops.depth):
-        return None
-    fold = _folds_to_try(term, result, backend)[0]
-    run, tiling, _ = loops_on(backend).fold_launch(
-        fold, cascade_finish(result.dtype, fold.planes == 5, division), loops
-    )
-    return _Plan(backend.xp, kept_shape(broadcast_shape(a[0], b[0]), axes), run, tiling)
-
-
-def _plan_to_absorb(term: Term, axes: Axes, kind: type, a: ArrayFormat, b: ArrayFormat) -> _Plan | None:
-    backend, loops = backend_of_type(kind), loops_in_place(term.fold, axes, a, b)
-    if not loops or not is_for_one_thread(loops):
-        return None
-    run, tiling, _ = loops_on(backend).absorb_launch(term, loops)
-    return _Plan(backend.xp, (loops.outputs, term.window.words), run, tiling)
+    fold = _folds_to_try(term, result, backend_of_type(kind))[0]
+    return plan_fold(fold, cascade_finish(result.dtype, fold.planes == 5, division), axes, kind, a, b)
 
 
 class ExactSum(Reducer):
@@ -128,8 +93,8 @@ class ExactSum(Reducer):
         else:
             self._division, self._divisor = Division.EACH, module_of(divisor).stack([divisor] * self._parts, axis=-1)
         self._round = round_kernel(self._real)
-        self._reducing = Memo(partial(_plan_to_reduce, term, self._format, self._division, axes))
-        self._absorbing = Memo(partial(_plan_to_absorb, term, axes))
+        self._reducing = Memo(partial(_plan_first_try, term, self._format, self._division, axes))
+        self._absorbing = Memo(partial(plan_absorb, term, axes))
         self._can_be_eager = term.rough is not None and divisor is None and self._parts == 1
         if self._can_be_eager:
             self.eager_from = _EAGER_TERMS
@@ -159,7 +124,7 @@ class ExactSum(Reducer):
             return self.shaped(nothing if self._division is Division.NONE else nothing + np.nan, shape)
         parts = self._real_operands(operands)
         if backend.is_gpu or outputs > FEW_OUTPUTS:
-            cuts_depth = _is_too_deep(backend, outputs, first.size)
+            cuts_depth = is_too_deep(backend, outputs, first.size)
         elif shares_of(first, self.axes):
             if self._can_be_eager:
                 return self.reduce_among(alone, *operands)
@@ -272,11 +237,10 @@ class ExactSum(Reducer):
         return combine(np.vstack([cascades, np.ravel(self._divisor)]) if has_divisors else cascades, finish_slice)
 
     def finish(self, tally: Tally, first_row: int = 0) -> Array:
-        words, divisor = tally.words, self._divisor
-        count = len(words)
+        words, divisor, count = tally.words, self._divisor, len(tally.words)
         out = divisors = backend_of_type(type(words)).xp.empty(count, self._stored)
         if not isinstance(divisor, int):
-            divisor, divisors = EACH_ITS_OWN, divisor.reshape(-1)[first_row:]
+            divisors, divisor = divisor.reshape(-1)[first_row:], EACH_ITS_OWN
         self._round.run(ceil_div(count, WARP), out, words, count, tally.window, divisor, divisors)
         return out
 

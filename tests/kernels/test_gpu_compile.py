@@ -44,6 +44,7 @@ def extreme_kernels():
             yield gpu_loops.fold_kernel(fold, states.storing(fold), Reading(16 // dtype.itemsize))
             yield states.merge_kernel(fold, states.storing(fold))
         yield states.merge_kernel(reducer.fold, reducer.to_values)
+        yield gpu_loops.fold_kernel(reducer.fold, reducer.to_values, Reading())
 
 
 def term_kernels():

@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 import pytest
-from oracles import KINDS, assert_same_bits, exact_dot, exact_sum, values
+from oracles import KINDS, assert_same_bits, exact_dot, exact_sum, extreme, values
 
 from spmd.kernels.backend import memo
 from spmd.kernels.backend.formats import DOUBLE, HALF, NAN_BITS, SINGLE
 from spmd.kernels.math.ufuncs import block_function
+from spmd.kernels.reduce.extremes import Extreme, arg_extreme
 from spmd.kernels.reduce.sums import ExactSum
 from spmd.kernels.reduce.terms import elements, products
 
@@ -51,6 +52,19 @@ def test_dot_products_broadcast_their_operands(kind):
         for pair in ((matrix, other), (other, matrix), (other, np.asfortranarray(matrix))):
             assert_same_bits(dots.reduce(*pair), expected)
             assert_same_bits(dots.finish(dots.absorb(*pair, full=True)), expected)
+
+
+@pytest.mark.parametrize("kind", ["ordinary", "cancelling", "special"])
+@pytest.mark.parametrize("shape", [(35, 32), (3, 127), (2, 600)])
+def test_rows_whose_ways_merge_side_by_side(shape, kind):
+    summing, largest = ExactSum(elements(F8), F8, (1,)), Extreme(F8, (1,), largest=True)
+    array = values(0, shape, F8, kind)
+    for rows in (array, array[::-1, ::-1]):
+        expected = exact_sum(rows, 1)
+        assert_same_bits(summing.reduce(rows), expected)
+        assert_same_bits(summing.finish(summing.absorb(rows, full=True)), expected)
+        assert_same_bits(largest.reduce(rows), extreme(rows, 1, largest=True))
+        assert_same_bits(arg_extreme(rows, 1, largest=True), rows.argmax(1))
 
 
 def test_a_memo_is_bounded(monkeypatch):
