@@ -33,9 +33,10 @@ _MOST_EXACT_SLICES = 6
 #: The estimate of `panels.py` is sharper than one with so many slices.
 _SHARP_AS_PANELS = 2
 _LONG_PANEL = 4096
-# With a side no longer than the first, slicing doubles costs a CPU more than BLAS saves. Above the second, BLAS's one
-# product of values that need no slices is quicker all the same.
-_THIN_SIDE, _VERY_THIN_SIDE = 512, 64
+# With so few rows or columns, or so little depth, slicing doubles costs a CPU as much as BLAS saves.
+_THIN_SIDE, _SHALLOW = 512, 128
+# Values with few bits need no slices, so BLAS is quicker for them down to here.
+_VERY_THIN_SIDE = 64
 
 
 class _Tuning(NamedTuple):
@@ -242,11 +243,13 @@ def _tiles(a: Array, b: Array, entries: int) -> Iterator[tuple[tuple[slice, ...]
 
 def _is_quicker_without_blas(a: Array, b: Array, dtype: np.dtype) -> bool:
     """Each rank may choose for itself, since either way gives cascades."""
-    side = min(*a.shape[-2:], b.shape[-2])
-    if on_gpu(a) or dtype != FLOAT64 or side > _THIN_SIDE or not (a.size and b.size):
+    side, depth = min(a.shape[-2], b.shape[-2]), a.shape[-1]
+    if on_gpu(a) or dtype != FLOAT64 or not (a.size and b.size) or (side > _THIN_SIDE and depth > _SHALLOW):
         return False
-    samples = (each[(0,) * (each.ndim - 2)][each.shape[-2] // 2, :_THIN_SIDE] for each in (a, b))
-    return side <= _VERY_THIN_SIDE or any((row.astype(FLOAT32) != row).any() for row in samples)
+    if min(side, depth) <= _VERY_THIN_SIDE:
+        return True
+    a_row, b_row = (each[(0,) * (each.ndim - 2)][each.shape[-2] // 2, :_THIN_SIDE] for each in (a, b))
+    return any((row.astype(FLOAT32) != row).any() for row in (a_row, b_row))
 
 
 def exact_matmul(a: Array, b: Array, dtype: np.dtype, depth: int, combine: Combine) -> Array:
