@@ -149,10 +149,6 @@ def is_same_view(a: Array, b: Array) -> bool:
     return described(a) == described(b)
 
 
-def device_of(array: Array) -> str:
-    return backend_of(array).name
-
-
 def as_plain_array(source: Any, fill: Scalar | None = None) -> Array:
     """A NumPy or CuPy array with `source`'s values. Masked ones become `fill`, by default NaN."""
     if type(source) is np.ndarray or on_gpu(source):
@@ -196,10 +192,6 @@ def _has_own_arithmetic(kind: type[np.ndarray]) -> bool:
 
 def to_host(array: Array) -> np.ndarray:
     return array.get() if on_gpu(array) else array  # type: ignore[attr-defined]
-
-
-def to_module(array: Array, xp: ModuleType) -> Array:
-    return backend_of_type(xp.ndarray).adopt(array)
 
 
 def as_unsigned(integers: Array) -> Array:

@@ -128,9 +128,3 @@ def _prepare_and_run(
     given = [each for each in out or () if each is not None]
     inputs = [as_loop_operand(operand, dtype, given) for operand, dtype in zip(operands, loop)]
     return run_function(function, loop[len(operands) :], xp, inputs, common_shape([*operands, *given]), out)
-
-
-def run_kernel(
-    function: ScalarFunction, loop: Sequence[np.dtype], xp: ModuleType, *operands: Array | Scalar, out: Outs = None
-) -> Results:
-    return as_block_function(function, tuple(loop), xp)(*operands, out=out)

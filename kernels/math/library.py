@@ -11,8 +11,8 @@ from ..backend.devices import Array, Backend
 from ..backend.threads import ELEMENTS_FOR_A_THREAD, in_threads, shares
 from ..loops.casts import cast
 from ..loops.mapping import sliced
+from .calls import BlockFunction, Results, as_block_function
 from .formulas import clipped
-from .ufuncs import BlockFunction, run_kernel
 
 # NumPy's vector loops for these give wrong values with some strides of `out`, and strides depend on the layout.
 _NEED_CONTIGUOUS_OUT = frozenset([np.isnan, np.isinf, np.isfinite, np.signbit, np.negative])
@@ -31,7 +31,8 @@ def _through_contiguous(function: BlockFunction, operand: Array, out: Sequence[A
         return function(operand)
     if out[0].flags.c_contiguous:
         return function(operand, out=out)
-    return np.copyto(out[0], function(operand), "unsafe")
+    np.copyto(out[0], function(operand), "unsafe")
+    return out[0]
 
 
 def _in_threads(function: BlockFunction, *operands: Array, out: Sequence[Array] | None = None) -> object:
@@ -73,12 +74,13 @@ def writing(convert: Callable[[Array], Array], backend: Backend, has_vectors: bo
 
 def clipping(dtype: np.dtype, backend: Backend) -> BlockFunction:
     """For float32 and float64, or for integers between Python's numbers."""
+    own = as_block_function(clipped, (dtype,) * 4, backend.xp)
 
-    def clip(block: Array, low: Array | float, high: Array | float) -> Array:
+    def clip(block: Array, low: Array | float, high: Array | float) -> Results:
         # The library's own is right where it meets no pair of zeros, and flushes no subnormal.
         has_numbers = {type(low), type(high)} <= {int, float} and not backend.is_gpu
         if dtype.kind in "iu" or (has_numbers and dtype.type(low) != 0 != dtype.type(high)):
             return block.clip(low, high)
-        return run_kernel(clipped, [dtype] * 4, backend.xp, block, low, high)
+        return own(block, low, high)
 
     return clip

@@ -8,27 +8,16 @@ from math import prod
 
 import numpy as np
 
-from ..backend.devices import Array, Scalar, backend_for, module_of
-from ..backend.formats import FLOAT32, INT32, SINGLE, format_of, loaded_as
-from ..compiler.generating import generated
-from ..compiler.intrinsics import Intrinsic
-from ..loops.casts import as_loop_operand, cast
+from ..backend.devices import Array, Scalar, backend_for
+from ..backend.formats import FLOAT32, format_of, loaded_as
+from ..loops.casts import as_loop_operand
 from ..loops.map_loop import ScalarFunction
 from .arithmetic import numpy_arithmetic
-from .calls import (
-    BlockFunction,
-    Loop,
-    Outs,
-    Results,
-    as_block_function,
-    common_shape,
-    delivered,
-    run_function,
-    run_kernel,
-)
+from .calls import BlockFunction, Loop, Outs, Results, as_block_function, common_shape, delivered, run_function
+from .cupy_ufuncs import cupy_function
 from .formulas import FORMULAS
 
-__all__ = ["BlockFunction", "block_function", "common_shape", "is_same_on_any_device", "run_function", "run_kernel"]
+__all__ = ["BlockFunction", "block_function", "common_shape", "is_same_on_any_device", "run_function"]
 
 # IEEE 754 fixes the results of these for real operands.
 _FIXED_NAMES = """add subtract multiply divide sqrt square reciprocal negative positive absolute fabs conjugate
@@ -51,64 +40,26 @@ def is_same_on_any_device(ufunc: np.ufunc, dtype: np.dtype) -> bool:
     return dtype.kind in "biu" or ufunc.__name__ in fixed or formula_for(ufunc.__name__, dtype) is not None
 
 
-@cache
-def cupy_routine(name: str, loop: str) -> ScalarFunction:
-    """CuPy's code for one element, in a loop such as `"ff->f"`."""
-    inputs, outputs = loop.split("->")
-    parameters = ", ".join("ab"[: len(inputs)])
-    routines = {f"routine{output}": Intrinsic(f"{name} {loop} {output}") for output in range(len(outputs))}
-    results = ", ".join(f"{routine}({parameters})" for routine in routines)
-    return generated(f"def call({parameters}):\n    return {results}\n", **routines)
-
-
-def _run_cupy(ufunc: np.ufunc, loop: Sequence[np.dtype], *operands: Array | Scalar, out: Outs = None) -> Results:
-    """Casts here, since CuPy's own promotion and casts are not always NumPy's."""
-    if (
-        not out
-        and ufunc.nout == 1
-        and all([getattr(each, "dtype", None) is dtype for each, dtype in zip(operands, loop)])
-    ):
-        result = ufunc(*operands)
-        return result if result.dtype == loop[-1] else cast(result, loop[-1])
-    inputs = [
-        # A comparison may hold a Python integer that its dtype cannot.
-        operand if type(operand) is int and dtype.kind in "iu" else as_loop_operand(operand, dtype, ())
-        for operand, dtype in zip(operands, loop)
-    ]
-    if out and len(out) == 1 and out[0] is not None and out[0].dtype == loop[-1]:
-        return ufunc(*inputs, out[0])
-    computed = ufunc(*inputs)
-    results = [
-        result if result.dtype == dtype else cast(result, dtype)
-        for result, dtype in zip(computed if ufunc.nout > 1 else [computed], loop[ufunc.nin :])
-    ]
-    return delivered(results, out)
-
-
 def _run_contiguous(ufunc: np.ufunc, loop: Sequence[np.dtype], *operands: Array | Scalar, out: Outs = None) -> Results:
     """NumPy picks its implementation of these by stride, overlap and length, so it always gets the same."""
-    shape = np.broadcast_shapes(*map(np.shape, operands))
+    shape = common_shape(operands)
     flat: list[Array | Scalar] = []
     for operand, dtype in zip(operands, loop):
         if not isinstance(operand, np.ndarray):
             flat.append(operand)
             continue
-        values = np.ascontiguousarray(np.broadcast_to(operand, shape), dtype).reshape(-1)
+        whole = operand if operand.shape == shape else np.broadcast_to(operand, shape)
+        values = np.ascontiguousarray(whole, dtype).reshape(-1)
         # A lone element would count as a scalar, for which there are shortcuts such as `x ** 0.5`.
         flat.append(values.repeat(2) if values.size == 1 else values)
     computed = ufunc(*flat, signature=tuple(loop))
-    results = [np.ravel(each)[: prod(shape)].reshape(shape) for each in (computed if ufunc.nout > 1 else [computed])]
+    results = [each.ravel()[: prod(shape)].reshape(shape) for each in (computed if ufunc.nout > 1 else [computed])]
     return delivered(results, out)
 
 
 def _through_float32(function: BlockFunction, narrow: np.dtype, *operands: Array | Scalar, out: Outs = None) -> Results:
     computed = function(*(as_loop_operand(operand, narrow, ()) for operand in operands))
     return delivered([each.astype(narrow) for each in (computed if isinstance(computed, tuple) else [computed])], out)
-
-
-def _with_short_exponent(ldexp: BlockFunction, x: Array | Scalar, exponent: Array, out: Outs = None) -> Results:
-    """CuPy would drop an exponent's high bits."""
-    return ldexp(x, module_of(exponent).clip(exponent, -(1 << 20), 1 << 20), out=out)
 
 
 @cache
@@ -123,24 +74,7 @@ def block_function(ufunc: np.ufunc, loop: Loop, device: str, default_loop: bool)
     if formula:
         return as_block_function(formula, loop, backend.xp)
     if backend.is_gpu:
-        return _from_cupy(ufunc.__name__, loop, ufunc.nin)
+        return cupy_function(ufunc.__name__, loop, ufunc.nin)
     if not is_same_on_any_device(ufunc, dtype):
         return partial(_run_contiguous, ufunc, loop)
     return ufunc if default_loop else partial(ufunc, signature=loop, casting="unsafe")
-
-
-def _from_cupy(name: str, loop: Loop, inputs: int) -> BlockFunction:
-    xp = backend_for("cuda").xp
-    if not isinstance(getattr(xp, name, None), xp.ufunc):
-        raise TypeError(
-            f'{name} is not supported on a GPU, since CuPy has no such ufunc: call it on `x.to_device("cpu")`'
-        )
-    if name.startswith("logical_") and loop[0].kind == "c":
-        return partial(_run_cupy, getattr(xp, name), (np.dtype(bool),) * len(loop))
-    if name == "ldexp" and loop[1].itemsize == 8:
-        return partial(_with_short_exponent, _from_cupy(name, (loop[0], INT32, loop[2]), inputs))
-    if loop[0].kind not in "fc" or format_of(loop[0]) is not SINGLE:
-        return partial(_run_cupy, getattr(xp, name), loop)
-    # CuPy's own kernels flush float32 subnormals, so its code for the element is compiled again.
-    codes = "".join(dtype.char for dtype in loop)
-    return as_block_function(cupy_routine(name, f"{codes[:inputs]}->{codes[inputs:]}"), loop, xp)

@@ -10,7 +10,7 @@ from spmd.kernels.loops import gpu_loops, states
 from spmd.kernels.loops.casts import conversion
 from spmd.kernels.loops.gpu_loops import Reading
 from spmd.kernels.loops.map_loop import Counter, map_kernel
-from spmd.kernels.math import ufuncs
+from spmd.kernels.math import cupy_ufuncs
 from spmd.kernels.math.arithmetic import numpy_arithmetic
 from spmd.kernels.math.formulas import FORMULAS, SHORTCUTS, clipped
 from spmd.kernels.random import discrete, draws, samplers
@@ -136,7 +136,9 @@ def ufunc_kernels():
         for loop in ufunc.types:
             if loop[0] in "fF" and ufunc.__name__ not in FORMULAS[loop[0]]:
                 dtypes = tuple(map(np.dtype, loop.replace("->", "")))
-                function = numpy_arithmetic(dtypes[0]).get(ufunc.__name__) or ufuncs.cupy_routine(ufunc.__name__, loop)
+                function = numpy_arithmetic(dtypes[0]).get(ufunc.__name__) or cupy_ufuncs.cupy_routine(
+                    ufunc.__name__, loop
+                )
                 yield map_kernel(function, dtypes[ufunc.nin :], dtypes[: ufunc.nin])
 
 
