@@ -30,8 +30,6 @@ from .panels import panel_states
 #: How many slices to try in turn.
 _LEVELS = (0, 1, 2, 4)
 _MOST_EXACT_SLICES = 6
-#: The estimate of `panels.py` is sharper than one with so many slices.
-_SHARP_AS_PANELS = 2
 _LONG_PANEL = 4096
 # With so few rows or columns, or so little depth, slicing doubles costs a CPU as much as BLAS saves.
 _THIN_SIDE, _SHALLOW = 512, 128
@@ -154,14 +152,23 @@ def _gathered(operand: Array, batches: Array, rows: Array) -> Array:
     return operand[batches, rows]
 
 
+def _needs_no_slices(a: Array, b: Array) -> bool:
+    """A guess from one row of each. A rank may choose for itself, since all estimates give cascades."""
+    if min(*a.shape[1:], b.shape[1]) <= _VERY_THIN_SIDE:
+        return False
+    rows = (each[0, each.shape[1] // 2, :_THIN_SIDE] for each in (a, b))
+    return all((row.astype(FLOAT32) == row).all() for row in rows)
+
+
 class _Tiles:
     """Works off the tiles of one product, each from the level that the one before it needed."""
 
-    def __init__(self, dtype: np.dtype, depth: int, combine: Combine, tuning: _Tuning, skips_blas: bool) -> None:
+    def __init__(self, dtype: np.dtype, depth: int, combine: Combine, tuning: _Tuning, side: int) -> None:
         self._dtype, self._depth, self._combine, self._tuning = dtype, depth, combine, tuning
         self._dots = ExactSum(products(dtype), dtype, (1,))
         self._decide = partial(finished, elements(FLOAT64).fold, cascade_finish(dtype, False, Division.NONE))
-        self._skips_blas = skips_blas
+        #: Whether the first estimate may come from `panels.py` in place of BLAS.
+        self._tries_panels = tuning is _ON_CPU and dtype == FLOAT64 and (side <= _THIN_SIDE or depth <= _SHALLOW)
         if dtype != FLOAT64:
             self.level = 0
         elif tuning is _ON_CPU and depth <= 1 << 13:
@@ -185,7 +192,7 @@ class _Tiles:
         """The entries, and the indices of those that are still open."""
         xp = module_of(a)
         states = None
-        if self._skips_blas and self.level <= _SHARP_AS_PANELS:
+        if self._tries_panels and not _needs_no_slices(a, b):
             states = panel_states(a, b.swapaxes(1, 2), FLOAT64)
         if states is None:
             states = _estimate(a, b, self.level, self._panel())
@@ -208,7 +215,9 @@ class _Tiles:
     def product(self, a: Array, b: Array) -> Array:
         out, undecided = self._decided(a, b)
         while self._are_many(undecided, out) and self.level < _LEVELS[-1]:
-            self.level = _LEVELS[_LEVELS.index(self.level) + 1]
+            # Panels are sharper than one slice, but not than two.
+            self.level = 2 if self._tries_panels else _LEVELS[_LEVELS.index(self.level) + 1]
+            self._tries_panels = False
             out, undecided = self._decided(a, b)
         xp, shape = module_of(a), (len(a), a.shape[1], b.shape[1])
         if len(undecided) > max(shape[1:]) and self._depth * max(shape[1:]) <= 16 * self._tuning.elements:
@@ -241,22 +250,11 @@ def _tiles(a: Array, b: Array, entries: int) -> Iterator[tuple[tuple[slice, ...]
                 yield box, left.reshape(count, *left.shape[-2:]), right.reshape(count, *right.shape[-2:])
 
 
-def _is_quicker_without_blas(a: Array, b: Array, dtype: np.dtype) -> bool:
-    """Each rank may choose for itself, since either way gives cascades."""
-    side, depth = min(a.shape[-2], b.shape[-2]), a.shape[-1]
-    if on_gpu(a) or dtype != FLOAT64 or not (a.size and b.size) or (side > _THIN_SIDE and depth > _SHALLOW):
-        return False
-    if min(side, depth) <= _VERY_THIN_SIDE:
-        return True
-    a_row, b_row = (each[(0,) * (each.ndim - 2)][each.shape[-2] // 2, :_THIN_SIDE] for each in (a, b))
-    return any((row.astype(FLOAT32) != row).any() for row in (a_row, b_row))
-
-
 def exact_matmul(a: Array, b: Array, dtype: np.dtype, depth: int, combine: Combine) -> Array:
     """`a @ b.mT` for real floats with equal batch axes. No rank that `combine` joins has over `depth` columns."""
     out = module_of(a).empty((*a.shape[:-1], b.shape[-2]), dtype)
+    tiles = _Tiles(dtype, max(depth, 1), combine, _tuning(a), side=min(out.shape[-2:]))
     with np.errstate(all="ignore"):
-        tiles = _Tiles(dtype, max(depth, 1), combine, _tuning(a), _is_quicker_without_blas(a, b, dtype))
         for box, left, right in _tiles(a, b, _tuning(a).entries // (4 if on_gpu(a) and tiles.level else 1)):
             out[box] = tiles.product(left, right).reshape(out[box].shape)
     return out

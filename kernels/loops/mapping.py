@@ -13,6 +13,7 @@ from ..backend.devices import Array, Backend, Scalar, backend_of, module_of
 from ..backend.shapes import Box, Shape, ceil_div, element_strides
 from ..backend.threads import in_threads
 from ..compiler.kernel import Parameter
+from .entries import entry_of
 from .map_loop import STRETCH, Counter, ScalarFunction, Shortcut, Strides, Walk, map_kernel
 from .tiling import merge_loops
 
@@ -78,13 +79,10 @@ def map_launch(
     if (found := _walk(shape, strides)) is None:
         return None
     walk, walked = found
-    kernel_with = partial(map_kernel, function, tuple(kinds[:outs]), tuple(kinds[outs:]), shortcut)
-    if backend.is_gpu:
-        kernel = kernel_with(in_fours=prod(shape) >= _MANY_ON_GPU)
-        run = partial(kernel.run, walk.planes * walk.rows * walk.stretches)
-    else:
-        run = kernel_with(is_long=walk.length >= STRETCH and prod(shape) >= _MANY).cpu
-    return Launch(run, (*walked, walk, int(in_place)))
+    is_long = not backend.is_gpu and walk.length >= STRETCH and prod(shape) >= _MANY
+    in_fours = backend.is_gpu and prod(shape) >= _MANY_ON_GPU
+    kernel = map_kernel(function, tuple(kinds[:outs]), tuple(kinds[outs:]), shortcut, is_long, in_fours)
+    return Launch(entry_of(kernel, backend, walk.planes * walk.rows * walk.stretches), (*walked, walk, int(in_place)))
 
 
 def sliced(operand: Operand, shape: Shape, box: Box) -> Operand:

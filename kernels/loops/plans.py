@@ -32,10 +32,16 @@ def is_too_deep(backend: Backend, outputs: int, terms: int) -> bool:
     return backend.is_gpu and outputs <= _FEW_ON_GPU and terms > outputs * _SHALLOW_ON_GPU
 
 
+def _may_need_threads(backend: Backend, loops: Tiling) -> bool:
+    return not backend.is_gpu and not is_for_one_thread(loops)
+
+
 def plan_fold(fold: Fold, finish: Finish, axes: Axes, kind: type, a: ArrayFormat, b: ArrayFormat) -> FoldPlan | None:
     """For arrays of type `kind`. None if they have to be copied, or the work has to be split."""
     backend, loops = backend_of_type(kind), loops_in_place(fold, axes, a, b)
-    if not loops or not is_for_one_thread(loops) or is_too_deep(backend, loops.outputs, loops.outputs * loops.depth):
+    if not loops or _may_need_threads(backend, loops):
+        return None
+    if is_too_deep(backend, loops.outputs, loops.outputs * loops.depth):
         return None
     run, tiling, _ = loops_on(backend).fold_launch(fold, finish, loops)
     return FoldPlan(backend.xp, kept_shape(broadcast_shape(a[0], b[0]), axes), run, tiling)
@@ -44,7 +50,7 @@ def plan_fold(fold: Fold, finish: Finish, axes: Axes, kind: type, a: ArrayFormat
 def plan_absorb(term: Term, axes: Axes, kind: type, a: ArrayFormat, b: ArrayFormat) -> FoldPlan | None:
     """As `plan_fold`, for wide accumulators with the term's own window."""
     backend, loops = backend_of_type(kind), loops_in_place(term.fold, axes, a, b)
-    if not loops or not is_for_one_thread(loops):
+    if not loops or _may_need_threads(backend, loops):
         return None
     run, tiling, _ = loops_on(backend).absorb_launch(term, loops)
     return FoldPlan(backend.xp, (loops.outputs, term.window.words), run, tiling)

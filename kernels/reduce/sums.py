@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial, reduce
 from math import prod
+from types import ModuleType
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from ..backend.shapes import Axes, Box, Shape, broadcast_shape, ceil_div, kept_s
 from ..backend.threads import in_threads
 from ..compiler.intrinsics import WARP
 from ..floats.digits import REPORT_BIAS, Window
+from ..loops.entries import entry_of
 from ..loops.fold import Finish, Fold, Term
 from ..loops.operands import (
     EACH_ITS_OWN,
@@ -67,6 +69,11 @@ def _plan_first_try(
     return plan_fold(fold, cascade_finish(result.dtype, fold.planes == 5, division), axes, kind, a, b)
 
 
+def _plan_rounding(dtype: np.dtype, kind: type, count: int) -> tuple[ModuleType, Callable[..., object]]:
+    backend = backend_of_type(kind)
+    return backend.xp, entry_of(round_kernel(dtype), backend, ceil_div(count, WARP))
+
+
 class ExactSum(Reducer):
     """The exact sum of `term` over `axes`, divided by `divisor` and rounded once to `dtype`.
 
@@ -92,7 +99,7 @@ class ExactSum(Reducer):
             self._division, self._divisor = Division.SAME, max(divisor, 0)
         else:
             self._division, self._divisor = Division.EACH, module_of(divisor).stack([divisor] * self._parts, axis=-1)
-        self._round = round_kernel(self._real)
+        self._rounding = Memo(partial(_plan_rounding, self._real))
         self._reducing = Memo(partial(_plan_first_try, term, self._format, self._division, axes))
         self._absorbing = Memo(partial(plan_absorb, term, axes))
         self._can_be_eager = term.rough is not None and divisor is None and self._parts == 1
@@ -238,10 +245,11 @@ class ExactSum(Reducer):
 
     def finish(self, tally: Tally, first_row: int = 0) -> Array:
         words, divisor, count = tally.words, self._divisor, len(tally.words)
-        out = divisors = backend_of_type(type(words)).xp.empty(count, self._stored)
+        xp, run = self._rounding[type(words), count]
+        out = divisors = xp.empty(count, self._stored)
         if not isinstance(divisor, int):
             divisors, divisor = divisor.reshape(-1)[first_row:], EACH_ITS_OWN
-        self._round.run(ceil_div(count, WARP), out, words, count, tally.window, divisor, divisors)
+        run(out, words, count, tally.window, divisor, divisors)
         return out
 
     def shaped(self, values: Array, shape: Shape) -> Array:

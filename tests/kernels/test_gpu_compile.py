@@ -136,9 +136,8 @@ def ufunc_kernels():
         for loop in ufunc.types:
             if loop[0] in "fF" and ufunc.__name__ not in FORMULAS[loop[0]]:
                 dtypes = tuple(map(np.dtype, loop.replace("->", "")))
-                function = numpy_arithmetic(dtypes[0]).get(ufunc.__name__) or cupy_ufuncs.cupy_routine(
-                    ufunc.__name__, loop
-                )
+                name = ufunc.__name__
+                function = numpy_arithmetic(dtypes[0]).get(name) or cupy_ufuncs.cupy_routine(name, loop)
                 yield map_kernel(function, dtypes[ufunc.nin :], dtypes[: ufunc.nin])
 
 

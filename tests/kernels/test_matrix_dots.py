@@ -107,6 +107,14 @@ def test_threads_and_blas_give_the_same_bits(monkeypatch):
     assert_same_bits(matmul.exact_matmul(a, b.T, F8, 140, alone), in_panels)
 
 
+@pytest.mark.parametrize("thin_side", [0, 512])
+def test_blas_takes_over_where_panels_leave_many_entries_open(thin_side, monkeypatch):
+    monkeypatch.setattr(matmul, "_THIN_SIDE", thin_side)
+    rows = np.linalg.qr(values(0, (300, 20), F8))[0].T
+    assert open_entries(rows, rows.T) > 300
+    assert_same_bits(matmul.exact_matmul(rows, rows, F8, 300, alone), exact_matmul(rows, rows.T))
+
+
 def test_the_choice_of_method():
     assert suits_dots((100, 100), (100, 100), F8, CPU)
     assert suits_dots((10**6, 8, 8), (8, 8), F8, CPU)
