@@ -14,7 +14,7 @@ from functools import partial
 from itertools import product
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from tabulate import tabulate
 
@@ -23,13 +23,15 @@ from ..rules.grid import fitted_shape, parse_shape
 from .check.baselines import load_baseline, save_baseline
 from .check.checker import Checker
 from .check.report import FAILED, SAME, Setup
-from .check.tracer import ORDERS_VARIABLE, Orders
 from .info import findings
-from .launcher import LauncherError, job_command, job_environment, run_job, script_arguments
+from .launcher import LauncherError, job_command, job_environment, script_arguments
+from .traced_jobs import launch_traced
+
+Item = TypeVar("Item")
 
 
-def _listing(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:
-    def comma_separated_list(text: str) -> list[Any]:
+def _listing(convert: Callable[[str], Item]) -> Callable[[str], list[Item]]:
+    def comma_separated_list(text: str) -> list[Item]:
         return [convert(word) for word in text.split(",")]
 
     return comma_separated_list
@@ -100,14 +102,10 @@ def _run(options: argparse.Namespace) -> int:
     os.execve(command[0], command, {**os.environ, **settings})
 
 
-def launch_traced(arguments: Sequence[str], setup: Setup, orders: Orders) -> str | None:
-    settings = job_environment(setup.ranks, setup.mesh_text, setup.device, setup.threads)
-    return run_job(setup.ranks, arguments, settings | {ORDERS_VARIABLE: json.dumps(orders)})
-
-
 def _check(options: argparse.Namespace) -> int:
     arguments = _checked_script(options)
-    meshes = [(ranks,) for ranks in options.ranks or ([1] if options.meshes else [1, 2, 3, 4])] + options.meshes
+    default_ranks = [1] if options.meshes else [1, 2, 3, 4]
+    meshes = [(ranks,) for ranks in options.ranks or default_ranks] + options.meshes
     if min(map(min, meshes)) < 1 or any(count is not None and count < 1 for count in options.threads):
         raise ValueError("rank counts, mesh lengths and thread counts must be at least 1")
     if unknown := set(options.devices) - {"cpu", "cuda"}:
@@ -131,7 +129,7 @@ def _check(options: argparse.Namespace) -> int:
     )
     print(json.dumps(report.as_json(), indent=2) if options.json else report)
     if options.save_baseline and report.status == SAME:
-        save_baseline(options.save_baseline, report.runs[bool(options.baseline)].trace)
+        save_baseline(options.save_baseline, next(run.trace for run in report.runs if run.setups))
     return report.status
 
 
