@@ -59,12 +59,12 @@ def symbols_of(module: ir.Module, callees: list[Lowered]) -> dict[str, str]:
 
 
 @cache
-def lowered(function: FunctionType, types: tuple[Type, ...], is_inlined: bool = True) -> Lowered:
+def lowered(function: FunctionType, types: tuple[Type, ...], is_kernel: bool = False) -> Lowered:
     name = f"{function.__name__}.{next(_serial_numbers)}"
     module = ir.Module()
     own = ir.Function(module, ir.FunctionType(ir.VoidType(), [*map(in_registers, types), ADDRESS]), name)
     own.linkage = "internal"
-    own.attributes.add("alwaysinline" if is_inlined else "noinline")
+    own.attributes.add("noinline" if is_kernel or _only_copies(definition_of(function)) else "alwaysinline")
     body = _Body(function, own)
     try:
         body.write(types)
@@ -72,6 +72,15 @@ def lowered(function: FunctionType, types: tuple[Type, ...], is_inlined: bool = 
         error.add_note(f'  File "{function.__code__.co_filename}", line {body.line}, in {function.__name__}')
         raise
     return Lowered(name, body.result, symbols_of(module, body.callees))
+
+
+def _only_copies(definition: ast.FunctionDef) -> bool:
+    """Whether it is nested loops that call nothing. Inlining those gains no speed, and takes long to compile."""
+    nodes = list(ast.walk(definition))
+    loops = [node for node in nodes if isinstance(node, ast.For)]
+    is_nested = any(isinstance(statement, ast.For) for loop in loops for statement in loop.body)
+    # Each loop calls `range`.
+    return is_nested and sum(isinstance(node, ast.Call) for node in nodes) == len(loops)
 
 
 class _Loop(NamedTuple):

@@ -99,7 +99,7 @@ def _to_object(builder: ir.IRBuilder, value: Value | None) -> ir.Value:
 def module_text(kernel: Kernel, name: str) -> str:
     """A module whose function `name` follows CPython's convention `METH_FASTCALL`."""
     types = tuple(map(type_of_parameter, kernel.parameters))
-    body, module = lowered(kernel.function, types, is_inlined=False), ir.Module()
+    body, module = lowered(kernel.function, types, is_kernel=True), ir.Module()
     entry = ir.Function(module, ir.FunctionType(ADDRESS, [ADDRESS, ADDRESS, _WORD]), name)
     builder, (_, given, count) = ir.IRBuilder(entry.append_basic_block()), entry.args
     _fail_if(builder, builder.icmp_signed("!=", count, _WORD(len(types))))
