@@ -45,9 +45,14 @@ class _Tuning(NamedTuple):
     panel: int
     #: What an exact dot product costs, in entries of a product on BLAS.
     redo_cost: int
+    #: Tiles are so many times smaller where operands are sliced from the start.
+    sliced_shrinkage: int
+    #: Whether doubles too are copied before use, which brings them into the cache.
+    always_copies: bool
 
 
-_ON_CPU, _ON_GPU = _Tuning(1 << 18, 1 << 19, 1 << 15, 32), _Tuning(1 << 24, 1 << 26, 1 << 15, 200)
+_ON_CPU = _Tuning(1 << 18, 1 << 19, 1 << 15, redo_cost=32, sliced_shrinkage=1, always_copies=True)
+_ON_GPU = _Tuning(1 << 24, 1 << 26, 1 << 15, redo_cost=200, sliced_shrinkage=4, always_copies=False)
 
 
 def _tuning(array: Array) -> _Tuning:
@@ -68,11 +73,8 @@ def _panels(a: Array, b: Array, panel: int, products: int) -> Iterator[tuple[Sli
     step, start, same = max(min(fitting), 1) * panel, 0, is_same_view(a, b)
 
     def stretch(operand: Array) -> Sliced:
-        values = (
-            as_loop_array(operand[..., start:stop], FLOAT64)
-            if on_gpu(operand)
-            else operand[..., start:stop].astype(FLOAT64)
-        )
+        part = operand[..., start:stop]
+        values = part.astype(FLOAT64) if tuning.always_copies else as_loop_array(part, FLOAT64)
         return Sliced(values.reshape(batch, operand.shape[1], -1, min(panel, stop - start)).transpose(2, 0, 1, 3))
 
     while start < depth:
@@ -253,9 +255,10 @@ def _tiles(a: Array, b: Array, entries: int) -> Iterator[tuple[tuple[slice, ...]
 def exact_matmul(a: Array, b: Array, dtype: np.dtype, depth: int, combine: Combine) -> Array:
     """`a @ b.mT` for real floats with equal batch axes. No rank that `combine` joins has over `depth` columns."""
     out = module_of(a).empty((*a.shape[:-1], b.shape[-2]), dtype)
-    tiles = _Tiles(dtype, max(depth, 1), combine, _tuning(a), side=min(out.shape[-2:]))
+    tuning = _tuning(a)
+    tiles = _Tiles(dtype, max(depth, 1), combine, tuning, side=min(out.shape[-2:]))
     with np.errstate(all="ignore"):
-        for box, left, right in _tiles(a, b, _tuning(a).entries // (4 if on_gpu(a) and tiles.level else 1)):
+        for box, left, right in _tiles(a, b, tuning.entries // (tuning.sliced_shrinkage if tiles.level else 1)):
             out[box] = tiles.product(left, right).reshape(out[box].shape)
     return out
 

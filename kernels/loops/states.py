@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 from math import prod
 from typing import NamedTuple
 
-from ..backend.devices import Array, backend_of, module_of, on_gpu
+from ..backend.devices import Array, backend_of, module_of
 from ..backend.formats import INT64
 from ..backend.shapes import Axes, Box, ceil_div, kept_shape
 from ..backend.threads import in_threads
@@ -95,7 +95,7 @@ def _merge_groups(fold: Fold, finish: Finish, out: Array, states: Array, group: 
 
 
 def _few_parts(fold: Fold, states: Array) -> Array:
-    while len(states) > _MERGED_AT_ONCE and on_gpu(states):
+    while len(states) > _MERGED_AT_ONCE and backend_of(states).busy_threads > 1:
         out = module_of(states).empty(
             (fold.planes, ceil_div(len(states), _MERGED_AT_ONCE), states.shape[2]), states.dtype
         )

@@ -134,6 +134,8 @@ def ufunc_kernels():
         if not isinstance(getattr(cupy, ufunc.__name__, None), cupy.ufunc):
             continue
         for loop in ufunc.types:
+            if loop[0] == "F" and ufunc.__name__.startswith("logical_"):
+                continue  # Their operands are cast to bool first.
             if loop[0] in "fF" and ufunc.__name__ not in FORMULAS[loop[0]]:
                 dtypes = tuple(map(np.dtype, loop.replace("->", "")))
                 name = ufunc.__name__
