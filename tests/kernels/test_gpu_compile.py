@@ -1,7 +1,10 @@
 """Every GPU kernel compiles, which needs NVRTC but no GPU."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
+from kernel_bodies import random_branching_kernel, random_kernel
 
 from spmd.kernels.backend.formats import format_of, loaded_as
 from spmd.kernels.frontend.translation import Translator
@@ -94,8 +97,9 @@ def elementwise_kernels():
 
 
 def user_kernels():
-    import test_user_functions as users
-    from kernel_bodies import random_branching_kernel, random_kernel
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(Path(__file__).parents[1] / "ops")
+        import test_user_functions as users
 
     calls = [
         (users.arithmetic, [np.ones(1, F4), np.ones(1, F4)]),
