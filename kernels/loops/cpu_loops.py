@@ -8,7 +8,7 @@ from functools import cache, lru_cache
 import numpy as np
 
 from ..backend.formats import FRACTION_MASK, IMPLICIT_BIT, INT64
-from ..compiler.intrinsics import Pointer, bits_of, scratch, wide_vectors
+from ..compiler.intrinsics import Pointer, bit_length, bits_of, scratch, wide_vectors
 from ..compiler.kernel import Kernel
 from ..floats.digits import COUNTERS, Sink, Window, carry, deposit, deposit_integer
 from .fold import Finish, Fold, FoldLaunch, Term, state_memory
@@ -34,14 +34,14 @@ def _stage(buffer: Pointer, source: Pointer, rows: int, width: int, row_stride: 
             value = source[row * row_stride]
             for column in range(width):
                 buffer[row * width + column] = value
-    elif width > 8:
-        for row in range(rows):
-            for column in range(width):
-                buffer[row * width + column] = source[row * row_stride + column * stride]
-    else:
-        for column in range(width):
-            for row in range(rows):
-                buffer[row * width + column] = source[row * row_stride + column * stride]
+        return
+    # The inner loop goes along rows, unless they are short.
+    lines, line_gap, line_stride, length, gap, step = rows, width, row_stride, width, 1, stride
+    if width <= 8:
+        lines, line_gap, line_stride, length, gap, step = width, 1, stride, rows, width, row_stride
+    for line in range(lines):
+        for index in range(length):
+            buffer[line * line_gap + index * gap] = source[line * line_stride + index * step]
 
 
 def _lanes(
@@ -50,14 +50,13 @@ def _lanes(
     """Where `rows` rows lie contiguously, and how far on each next such group is if there is a `gap`."""
     if (width == 1 or stride == 1) and (rows == 1 or row_stride == width):
         return source + row * row_stride, gap * row_stride
+    turns, pitch = _STEPS if gap else 1, _PITCH
     if row_stride == 0:
         # An operand that is broadcast along the depth is staged only once.
-        if row == 0:
-            _stage(buffer, source, rows, width, 0, stride)
-        return buffer, 0
-    for turn in range(_STEPS if gap else 1):
+        turns, pitch = 1 if row == 0 else 0, 0
+    for turn in range(turns):
         _stage(buffer + turn * _PITCH, source + (row + turn * gap) * row_stride, rows, width, row_stride, stride)
-    return buffer, _PITCH
+    return buffer, pitch
 
 
 @cache
@@ -104,11 +103,17 @@ def _tile_folding(fold: Fold) -> Callable[..., None]:
         ways = tiling.ways
         # Rows that are read one by one still merge their ways side by side, which fills vectors.
         abreast = 1 if tiling.along_depth else width
-        own = states + (ways * width if abreast < width else 0)
-        for column in range(0, width, abreast):
+        apart = ways * width if abreast < width else 0
+        column = 0
+        while column < width:
+            own = states + (apart + column * ways)
             fold_ways(own, a + column * tiling.a_inner, b + column * tiling.b_inner, tiling, abreast, depth)
-            for way in range(ways if abreast < width else 0):
-                store(states + (way * width + column), _PITCH, load(own + way, _PITCH))
+            column += abreast
+        # One flat loop transposes them, since nested ones take much longer to compile.
+        shift = bit_length(ways) - 1
+        for lane in range(apart):
+            way, column = lane & (ways - 1), lane >> shift
+            store(states + (way * width + column), _PITCH, load(states + (apart + lane), _PITCH))
         while ways > 1:
             ways >>= 1
             upper = states + ways * width
