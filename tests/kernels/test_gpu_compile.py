@@ -1,7 +1,10 @@
 """Every GPU kernel compiles, which needs NVRTC but no GPU."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
+from kernel_bodies import random_branching_kernel, random_kernel
 
 from spmd.kernels.backend.formats import format_of, loaded_as
 from spmd.kernels.frontend.translation import Translator
@@ -94,8 +97,9 @@ def elementwise_kernels():
 
 
 def user_kernels():
-    import test_user_functions as users
-    from kernel_bodies import random_branching_kernel, random_kernel
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(Path(__file__).parents[1] / "ops")
+        import test_user_functions as users
 
     calls = [
         (users.arithmetic, [np.ones(1, F4), np.ones(1, F4)]),
@@ -134,6 +138,8 @@ def ufunc_kernels():
         if not isinstance(getattr(cupy, ufunc.__name__, None), cupy.ufunc):
             continue
         for loop in ufunc.types:
+            if loop[0] == "F" and ufunc.__name__.startswith("logical_"):
+                continue  # Their operands are cast to bool first.
             if loop[0] in "fF" and ufunc.__name__ not in FORMULAS[loop[0]]:
                 dtypes = tuple(map(np.dtype, loop.replace("->", "")))
                 name = ufunc.__name__
