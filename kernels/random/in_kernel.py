@@ -22,14 +22,14 @@ _one_of_two, _one_of_four = picking(2), picking(4)
 class KernelFunction(CallableFromNumba, Generic[Result]):
     """Callable from `numba.njit`, `cupyx.jit` and `@spmd.kernel` code, and from Python."""
 
-    __name__: str
-
     def __init__(self, function: Callable[[Key, int, int], Result], dtypes: tuple[np.dtype, ...]) -> None:
         update_wrapper(self, function)
+        self.__name__ = self.__qualname__ = function.__name__.removeprefix("_")
         self.function = function
         #: Of the result, or of its items if there are several.
         self.dtypes = dtypes
         self._kernel = Kernel(function, Key, int, int)
+        _ALL.append(self)
 
     def __repr__(self) -> str:
         return f"spmd.random.{self.__name__}"
@@ -41,14 +41,6 @@ class KernelFunction(CallableFromNumba, Generic[Result]):
 _ALL: list[KernelFunction] = []
 
 
-def _giving(*dtypes: np.dtype) -> Callable[[Callable[[Key, int, int], Result]], KernelFunction[Result]]:
-    def decorate(function: Callable[[Key, int, int], Result]) -> KernelFunction[Result]:
-        _ALL.append(KernelFunction(function, dtypes))
-        return _ALL[-1]
-
-    return decorate
-
-
 def offer_to_cupy() -> None:
     """Only a program that has imported `cupyx.jit` can have such kernels."""
     if "cupyx.jit" in sys.modules:
@@ -58,8 +50,7 @@ def offer_to_cupy() -> None:
             offer(each, each.function)
 
 
-@_giving(_FLOAT64)
-def uniform_at(key: Key, index: int, draw: int) -> float:
+def _uniform_at(key: Key, index: int, draw: int) -> float:
     """One element of a float64 draw of `Generator.random`.
 
     It works in `spmd.kernel`, `numba.njit` and `cupyx.jit` code, and in Python.
@@ -88,8 +79,7 @@ def uniform_at(key: Key, index: int, draw: int) -> float:
     return _one_of_two(uniforms64(call_words(key, np.int64(index) >> 1, draw)), np.int64(index))
 
 
-@_giving(_FLOAT64)
-def normal_at(key: Key, index: int, draw: int) -> float:
+def _normal_at(key: Key, index: int, draw: int) -> float:
     """One element of a float64 draw of `Generator.standard_normal`.
 
     It works in `spmd.kernel`, `numba.njit` and `cupyx.jit` code, and in Python.
@@ -118,8 +108,7 @@ def normal_at(key: Key, index: int, draw: int) -> float:
     return _one_of_two(normals64(call_words(key, np.int64(index) >> 1, draw)), np.int64(index))
 
 
-@_giving(_FLOAT32)
-def uniform32_at(key: Key, index: int, draw: int) -> float:
+def _uniform32_at(key: Key, index: int, draw: int) -> float:
     """One element of a float32 draw of `Generator.random`.
 
     It works in `spmd.kernel`, `numba.njit` and `cupyx.jit` code, and in Python.
@@ -148,8 +137,7 @@ def uniform32_at(key: Key, index: int, draw: int) -> float:
     return _one_of_four(uniforms32(call_words(key, np.int64(index) >> 2, draw)), np.int64(index))
 
 
-@_giving(_FLOAT32)
-def normal32_at(key: Key, index: int, draw: int) -> float:
+def _normal32_at(key: Key, index: int, draw: int) -> float:
     """One element of a float32 draw of `Generator.standard_normal`.
 
     It works in `spmd.kernel`, `numba.njit` and `cupyx.jit` code, and in Python.
@@ -178,8 +166,7 @@ def normal32_at(key: Key, index: int, draw: int) -> float:
     return _one_of_four(normals32(call_words(key, np.int64(index) >> 2, draw)), np.int64(index))
 
 
-@_giving(_FLOAT32, _FLOAT32, _FLOAT32, _FLOAT32)
-def uniform32x4_at(key: Key, index: int, draw: int) -> tuple[float, float, float, float]:
+def _uniform32x4_at(key: Key, index: int, draw: int) -> tuple[float, float, float, float]:
     """Four elements of a float32 draw of `Generator.random`, for the price of one.
 
     It works in `spmd.kernel`, `numba.njit` and `cupyx.jit` code, and in Python.
@@ -208,8 +195,7 @@ def uniform32x4_at(key: Key, index: int, draw: int) -> tuple[float, float, float
     return uniforms32(call_words(key, np.int64(index), draw))
 
 
-@_giving(_FLOAT32, _FLOAT32, _FLOAT32, _FLOAT32)
-def normal32x4_at(key: Key, index: int, draw: int) -> tuple[float, float, float, float]:
+def _normal32x4_at(key: Key, index: int, draw: int) -> tuple[float, float, float, float]:
     """Four elements of a float32 draw of `Generator.standard_normal`, for the price of one.
 
     It works in `spmd.kernel`, `numba.njit` and `cupyx.jit` code, and in Python.
@@ -238,8 +224,7 @@ def normal32x4_at(key: Key, index: int, draw: int) -> tuple[float, float, float,
     return normals32(call_words(key, np.int64(index), draw))
 
 
-@_giving(_UINT32, _UINT32, _UINT32, _UINT32)
-def words_at(key: Key, index: int, draw: int) -> tuple[int, int, int, int]:
+def _words_at(key: Key, index: int, draw: int) -> tuple[int, int, int, int]:
     """The four raw words of one Philox call.
 
     It works in `spmd.kernel`, `numba.njit` and `cupyx.jit` code, and in Python.
@@ -266,3 +251,13 @@ def words_at(key: Key, index: int, draw: int) -> tuple[int, int, int, int]:
     """
     words = call_words(key, np.int64(index), draw)
     return np.uint32(words[0]), np.uint32(words[1]), np.uint32(words[2]), np.uint32(words[3])
+
+
+# Not by a decorator, of which `cupyx.jit` would warn.
+uniform_at = KernelFunction(_uniform_at, (_FLOAT64,))
+normal_at = KernelFunction(_normal_at, (_FLOAT64,))
+uniform32_at = KernelFunction(_uniform32_at, (_FLOAT32,))
+normal32_at = KernelFunction(_normal32_at, (_FLOAT32,))
+uniform32x4_at = KernelFunction(_uniform32x4_at, (_FLOAT32,) * 4)
+normal32x4_at = KernelFunction(_normal32x4_at, (_FLOAT32,) * 4)
+words_at = KernelFunction(_words_at, (_UINT32,) * 4)
