@@ -8,7 +8,7 @@ from functools import cache, lru_cache
 import numpy as np
 
 from ..backend.formats import FRACTION_MASK, IMPLICIT_BIT, INT64
-from ..compiler.intrinsics import Pointer, bits_of, scratch, wide_vectors
+from ..compiler.intrinsics import Pointer, bit_length, bits_of, scratch, wide_vectors
 from ..compiler.kernel import Kernel
 from ..floats.digits import COUNTERS, Sink, Window, carry, deposit, deposit_integer
 from .fold import Finish, Fold, FoldLaunch, Term, state_memory
@@ -29,14 +29,19 @@ _ROWS_BETWEEN_CARRIES = 1 << 28
 
 
 def _stage(buffer: Pointer, source: Pointer, rows: int, width: int, row_stride: int, stride: int) -> None:
-    if width > 8:
+    if width > 8 and stride == 0:
         for row in range(rows):
+            value = source[row * row_stride]
             for column in range(width):
-                buffer[row * width + column] = source[row * row_stride + column * stride]
-    else:
-        for column in range(width):
-            for row in range(rows):
-                buffer[row * width + column] = source[row * row_stride + column * stride]
+                buffer[row * width + column] = value
+        return
+    # The inner loop goes along rows, unless they are short.
+    lines, line_gap, line_stride, length, gap, step = rows, width, row_stride, width, 1, stride
+    if width <= 8:
+        lines, line_gap, line_stride, length, gap, step = width, 1, stride, rows, width, row_stride
+    for line in range(lines):
+        for index in range(length):
+            buffer[line * line_gap + index * gap] = source[line * line_stride + index * step]
 
 
 def _lanes(
@@ -45,14 +50,13 @@ def _lanes(
     """Where `rows` rows lie contiguously, and how far on each next such group is if there is a `gap`."""
     if (width == 1 or stride == 1) and (rows == 1 or row_stride == width):
         return source + row * row_stride, gap * row_stride
+    turns, pitch = _STEPS if gap else 1, _PITCH
     if row_stride == 0:
         # An operand that is broadcast along the depth is staged only once.
-        if row == 0:
-            _stage(buffer, source, rows, width, 0, stride)
-        return buffer, 0
-    for turn in range(_STEPS if gap else 1):
+        turns, pitch = 1 if row == 0 else 0, 0
+    for turn in range(turns):
         _stage(buffer + turn * _PITCH, source + (row + turn * gap) * row_stride, rows, width, row_stride, stride)
-    return buffer, _PITCH
+    return buffer, pitch
 
 
 @cache
@@ -62,8 +66,8 @@ def _tile_folding(fold: Fold) -> Callable[..., None]:
     binary = len(fold.operands) == 2
     a_type, b_type = fold.operands[0].type, fold.operands[-1].type
 
-    def fold_tile(states: Pointer, a: Pointer, b: Pointer, tiling: Tiling, width: int, depth: int) -> None:
-        """Leaves each of `width` outputs' state in the first lanes of `states`."""
+    def fold_ways(states: Pointer, a: Pointer, b: Pointer, tiling: Tiling, width: int, depth: int) -> None:
+        """Leaves states with the axes (ways, width)."""
         a_buffer = scratch(a_type, _STAGED)
         b_buffer = scratch(b_type, _STAGED)
         way_of = scratch(np.int64, CPU_LANES)
@@ -93,6 +97,23 @@ def _tile_folding(fold: Fold) -> Callable[..., None]:
                     state = step(load(states + lane, _PITCH), a_lanes[lane], b_lanes[lane], row + way_of[lane])
                     store(states + lane, _PITCH, state)
             row = _STEPS * eighth if row + rows == eighth else row + rows
+
+    def fold_tile(states: Pointer, a: Pointer, b: Pointer, tiling: Tiling, width: int, depth: int) -> None:
+        """Leaves each of `width` outputs' state in the first lanes of `states`."""
+        ways = tiling.ways
+        # Rows that are read one by one still merge their ways side by side, which fills vectors.
+        abreast = 1 if tiling.along_depth else width
+        apart = ways * width if abreast < width else 0
+        column = 0
+        while column < width:
+            own = states + (apart + column * ways)
+            fold_ways(own, a + column * tiling.a_inner, b + column * tiling.b_inner, tiling, abreast, depth)
+            column += abreast
+        # One flat loop transposes them, since nested ones take much longer to compile.
+        shift = bit_length(ways) - 1
+        for lane in range(apart):
+            way, column = lane & (ways - 1), lane >> shift
+            store(states + (way * width + column), _PITCH, load(states + (apart + lane), _PITCH))
         while ways > 1:
             ways >>= 1
             upper = states + ways * width

@@ -13,6 +13,7 @@ from ..backend.devices import Array, Backend, Scalar, backend_of, module_of
 from ..backend.shapes import Box, Shape, ceil_div, element_strides
 from ..backend.threads import in_threads
 from ..compiler.kernel import Parameter
+from .entries import entry_of
 from .map_loop import STRETCH, Counter, ScalarFunction, Shortcut, Strides, Walk, map_kernel
 from .tiling import merge_loops
 
@@ -31,14 +32,6 @@ class Launch(NamedTuple):
 
     run: Callable[..., object]
     last: tuple[Strides | Walk | int, ...]
-
-
-def _format(operand: Operand) -> Format:
-    if isinstance(operand, Counter):
-        return (operand.strides,)
-    if isinstance(operand, _VALUES):
-        return type(operand)
-    return operand.shape, operand.strides, operand.dtype
 
 
 def is_small(shape: Shape) -> bool:
@@ -86,13 +79,10 @@ def map_launch(
     if (found := _walk(shape, strides)) is None:
         return None
     walk, walked = found
-    kernel_with = partial(map_kernel, function, tuple(kinds[:outs]), tuple(kinds[outs:]), shortcut)
-    if backend.is_gpu:
-        kernel = kernel_with(in_fours=prod(shape) >= _MANY_ON_GPU)
-        run = partial(kernel.run, walk.planes * walk.rows * walk.stretches)
-    else:
-        run = kernel_with(is_long=walk.length >= STRETCH and prod(shape) >= _MANY).cpu
-    return Launch(run, (*walked, walk, int(in_place)))
+    is_long = not backend.is_gpu and walk.length >= STRETCH and prod(shape) >= _MANY
+    in_fours = backend.is_gpu and prod(shape) >= _MANY_ON_GPU
+    kernel = map_kernel(function, tuple(kinds[:outs]), tuple(kinds[outs:]), shortcut, is_long, in_fours)
+    return Launch(entry_of(kernel, backend, walk.planes * walk.rows * walk.stretches), (*walked, walk, int(in_place)))
 
 
 def sliced(operand: Operand, shape: Shape, box: Box) -> Operand:
@@ -136,9 +126,18 @@ def _run_whole(
     in_place: bool,
 ) -> None:
     first = outs[0]
-    formats = tuple(map(_format, (*outs, *operands)))
-    if launch := map_launch(function, shortcut, backend_of(first), first.shape, len(outs), formats, in_place):
-        launch.run(*outs, *[each.first if type(each) is Counter else each for each in operands], *launch.last)
+    formats: list[Format] = []
+    arguments = [*outs, *operands]
+    for position, each in enumerate(arguments):
+        if isinstance(each, type(first)):
+            formats.append((each.shape, each.strides, each.dtype))
+        elif isinstance(each, Counter):
+            formats.append((each.strides,))
+            arguments[position] = each.first
+        else:
+            formats.append(type(each))
+    if launch := map_launch(function, shortcut, backend_of(first), first.shape, len(outs), tuple(formats), in_place):
+        launch.run(*arguments, *launch.last)
     else:
         for box in _layers(first.shape):
             _run_part(function, outs, operands, shortcut, in_place, box)

@@ -1,7 +1,10 @@
 """Every GPU kernel compiles, which needs NVRTC but no GPU."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
+from kernel_bodies import random_branching_kernel, random_kernel
 
 from spmd.kernels.backend.formats import format_of, loaded_as
 from spmd.kernels.frontend.translation import Translator
@@ -10,7 +13,7 @@ from spmd.kernels.loops import gpu_loops, states
 from spmd.kernels.loops.casts import conversion
 from spmd.kernels.loops.gpu_loops import Reading
 from spmd.kernels.loops.map_loop import Counter, map_kernel
-from spmd.kernels.math import ufuncs
+from spmd.kernels.math import cupy_ufuncs
 from spmd.kernels.math.arithmetic import numpy_arithmetic
 from spmd.kernels.math.formulas import FORMULAS, SHORTCUTS, clipped
 from spmd.kernels.random import discrete, draws, samplers
@@ -44,6 +47,7 @@ def extreme_kernels():
             yield gpu_loops.fold_kernel(fold, states.storing(fold), Reading(16 // dtype.itemsize))
             yield states.merge_kernel(fold, states.storing(fold))
         yield states.merge_kernel(reducer.fold, reducer.to_values)
+        yield gpu_loops.fold_kernel(reducer.fold, reducer.to_values, Reading())
 
 
 def term_kernels():
@@ -93,8 +97,9 @@ def elementwise_kernels():
 
 
 def user_kernels():
-    import test_user_functions as users
-    from kernel_bodies import random_branching_kernel, random_kernel
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(Path(__file__).parents[1] / "ops")
+        import test_user_functions as users
 
     calls = [
         (users.arithmetic, [np.ones(1, F4), np.ones(1, F4)]),
@@ -133,9 +138,12 @@ def ufunc_kernels():
         if not isinstance(getattr(cupy, ufunc.__name__, None), cupy.ufunc):
             continue
         for loop in ufunc.types:
+            if loop[0] == "F" and ufunc.__name__.startswith("logical_"):
+                continue  # Their operands are cast to bool first.
             if loop[0] in "fF" and ufunc.__name__ not in FORMULAS[loop[0]]:
                 dtypes = tuple(map(np.dtype, loop.replace("->", "")))
-                function = numpy_arithmetic(dtypes[0]).get(ufunc.__name__) or ufuncs.cupy_routine(ufunc.__name__, loop)
+                name = ufunc.__name__
+                function = numpy_arithmetic(dtypes[0]).get(name) or cupy_ufuncs.cupy_routine(name, loop)
                 yield map_kernel(function, dtypes[ufunc.nin :], dtypes[: ufunc.nin])
 
 

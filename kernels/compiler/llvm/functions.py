@@ -59,12 +59,12 @@ def symbols_of(module: ir.Module, callees: list[Lowered]) -> dict[str, str]:
 
 
 @cache
-def lowered(function: FunctionType, types: tuple[Type, ...], is_inlined: bool = True) -> Lowered:
+def lowered(function: FunctionType, types: tuple[Type, ...], is_kernel: bool = False) -> Lowered:
     name = f"{function.__name__}.{next(_serial_numbers)}"
     module = ir.Module()
     own = ir.Function(module, ir.FunctionType(ir.VoidType(), [*map(in_registers, types), ADDRESS]), name)
     own.linkage = "internal"
-    own.attributes.add("alwaysinline" if is_inlined else "noinline")
+    own.attributes.add("noinline" if is_kernel or _only_copies(definition_of(function)) else "alwaysinline")
     body = _Body(function, own)
     try:
         body.write(types)
@@ -72,6 +72,15 @@ def lowered(function: FunctionType, types: tuple[Type, ...], is_inlined: bool = 
         error.add_note(f'  File "{function.__code__.co_filename}", line {body.line}, in {function.__name__}')
         raise
     return Lowered(name, body.result, symbols_of(module, body.callees))
+
+
+def _only_copies(definition: ast.FunctionDef) -> bool:
+    """Whether it is nested loops that call nothing. Inlining those gains no speed, and takes long to compile."""
+    nodes = list(ast.walk(definition))
+    loops = [node for node in nodes if isinstance(node, ast.For)]
+    is_nested = any(isinstance(statement, ast.For) for loop in loops for statement in loop.body)
+    # Each loop calls `range`.
+    return is_nested and sum(isinstance(node, ast.Call) for node in nodes) == len(loops)
 
 
 class _Loop(NamedTuple):
@@ -144,8 +153,8 @@ class _Body:
                 self._while(test, body)
             case ast.For(target, ast.Call(ast.Name("range"), arguments, []), body, []):
                 ends = [expressions.evaluate(each) for each in arguments]
-                if _is_short(ends, body):
-                    self._unrolled(target, range(*ends), body)
+                if indices := _indices_to_unroll(ends, body):
+                    self._unrolled(target, indices, body)
                 else:
                     self._for(target, [cast(self._builder, as_value(end), INT64) for end in ends], body)
             case ast.Continue():
@@ -237,12 +246,15 @@ class _Body:
         self._end_loop()
 
 
-def _is_short(ends: list[object], body: list[ast.stmt]) -> bool:
-    """Whether to unroll a `for` loop, so that the one around it can be vectorised. Others are left to LLVM."""
-    if not all(type(end) is int for end in ends) or range(*ends)[_FEW_TURNS:] or len(body) > _FEW_STATEMENTS:
-        return False
+def _indices_to_unroll(ends: list[object], body: list[ast.stmt]) -> range | None:
+    """A short, plain `for` loop is unrolled, so that the one around it can be vectorised. Others are left to LLVM."""
+    known = [end for end in ends if isinstance(end, int)]
+    if len(known) < len(ends) or range(*known)[_FEW_TURNS:] or len(body) > _FEW_STATEMENTS:
+        return None
     jumps = ast.For, ast.While, ast.Break, ast.Continue, ast.Return
-    return not any(isinstance(node, jumps) for statement in body for node in ast.walk(statement))
+    if any(isinstance(node, jumps) for statement in body for node in ast.walk(statement)):
+        return None
+    return range(*known)
 
 
 def _turns(builder: ir.IRBuilder, start: ir.Value, stop: ir.Value, step: ir.Value) -> ir.Value:
