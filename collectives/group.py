@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -109,6 +109,8 @@ class Group:
         self._steps = _steps(self.rank, self.ranks)
         self._gone: int | None = None
         self._collectives = 0
+        self._nccl: NcclTransport | None = None
+        self._has_tried_nccl = False
         #: A hash of what all ranks should have had in common since the last collective, and the last such thing.
         self._vouched = 0
         self._last_vouched: tuple[str, tuple[int, ...]] | None = None
@@ -243,14 +245,16 @@ class Group:
             own_error, outcome = error, _outcome_of(error)
         return _values(self.share(call, outcome, lineage), own_error)
 
-    @cached_property
+    @property
     def nccl(self) -> NcclTransport | None:
         """The first use is a collective."""
         if self.size == 1 or not self.transport.has_processes:
             return None
-        from .transports.nccl import connect
+        if not self._has_tried_nccl:
+            from .transports.nccl import connect
 
-        return connect(self)
+            self._nccl, self._has_tried_nccl = connect(self), True
+        return self._nccl
 
     def exchange(self, sends: Messages, receives: Messages, gpu: bool) -> None:
         """Moves arrays of any strides between ranks that have agreed to. All ranks call this, holding the turn."""

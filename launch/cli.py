@@ -97,6 +97,7 @@ def _run(options: argparse.Namespace) -> int:
         raise ValueError(f"a job needs at least one rank, not {ranks}")
     fitted_shape(shape, ranks)
     settings = job_environment(ranks, options.mesh, options.device)
+    settings["SPMD_TERMINAL"] = "1" if os.isatty(2) else "0"
     command = job_command(ranks, _checked_script(options), settings)
     # The launcher replaces this process, so signals reach it and its exit status is the command's.
     os.execve(command[0], command, {**os.environ, **settings})

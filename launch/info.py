@@ -7,7 +7,7 @@ import os
 import shutil
 import sys
 
-from ..kernels.backend.devices import module_for
+from ..kernels.backend.devices import backend_for
 from .launcher import LauncherError, find_launcher, library_version
 
 
@@ -28,7 +28,7 @@ def _mpi() -> tuple[list[tuple[str, str]], list[str]]:
 
 def _gpu() -> tuple[list[tuple[str, str]], list[str]]:
     try:
-        cupy = module_for("cuda")
+        cupy = backend_for("cuda").xp
     except RuntimeError as error:
         return [("CuPy", "none")], [str(error)]
     rows, runtime = [("CuPy", cupy.__version__)], cupy.cuda.runtime

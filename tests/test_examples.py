@@ -18,7 +18,7 @@ def test_one_fingerprint_on_any_mesh(tmp_path, mesh):
 
 def test_the_same_bits_on_a_generic_processor(tmp_path):
     names = ["train", "monte_carlo"]
-    job = spmd_run("--device", "cpu", one_after_another(tmp_path, names), NUMBA_CPU_NAME="generic")
+    job = spmd_run("--device", "cpu", one_after_another(tmp_path, names), SPMD_CPU_NAME="generic")
     assert fingerprints_of(job) == [FINGERPRINTS[name] for name in names]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from mpi4py import MPI
 
 from ...kernels.backend import config
-from ...kernels.backend.devices import module_for
+from ...kernels.backend.devices import backend_for
 from ..errors import RankGoneError, users_line
 from .base import GOODBYE, HEADER_BYTES, PAYLOAD_BYTES, Messages, Transport, partners
 from .name_service import has_ended
@@ -128,7 +128,7 @@ class MpiTransport(Transport):
     def exchange_from_gpu(self, sends: Messages, receives: Messages) -> None:
         if not config.mpi_takes_gpu_buffers():
             return super().exchange_from_gpu(sends, receives)
-        module_for("cuda").cuda.get_current_stream().synchronize()
+        backend_for("cuda").xp.cuda.get_current_stream().synchronize()
         self.exchange(sends, receives)
 
     def say_goodbye(self) -> None:

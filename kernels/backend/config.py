@@ -28,6 +28,16 @@ def cache_folder() -> Path:
     return Path(os.environ.get("SPMD_CACHE_DIR") or user_cache_path("spmd"))
 
 
+def cpu_name() -> str | None:
+    """LLVM's name of the processor to compile for, in place of this one."""
+    return os.environ.get("SPMD_CPU_NAME")
+
+
+def launcher_has_a_terminal() -> bool:
+    """The ranks of `spmd run` write to pipes, so it tells them where those end."""
+    return os.environ.get("SPMD_TERMINAL") == "1"
+
+
 def mpi_takes_gpu_buffers() -> bool:
     return os.environ.get("SPMD_CUDA_AWARE_MPI") == "1"
 

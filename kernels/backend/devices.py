@@ -130,10 +130,6 @@ def backend_of(array: object) -> Backend:
     return backend_of_type(array.__class__)
 
 
-def module_for(device: str) -> ModuleType:
-    return backend_for(device).xp
-
-
 def module_of(array: Array) -> ModuleType:
     return backend_of_type(array.__class__).xp
 

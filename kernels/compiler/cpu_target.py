@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import sys
 import threading
 from collections.abc import Callable
@@ -13,6 +12,7 @@ import llvmlite
 import numpy as np
 from llvmlite import binding
 
+from ..backend import config
 from ..backend.float_modes import ieee_mode
 from .cache import cached, digest
 from .kernel import Kernel
@@ -43,7 +43,7 @@ _loaded: dict[str, _MethodDefinition] = {}
 @cache
 def _processor() -> tuple[str, str]:
     """LLVM's name for it, and its features."""
-    if name := os.environ.get("SPMD_CPU_NAME"):
+    if name := config.cpu_name():
         return name, ""
     try:
         return binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()

@@ -39,11 +39,3 @@ class WrappedFunction:
     """The base of `Translator`, and so of what `@spmd.kernel` gives. Another kernel calls its `function`."""
 
     function: FunctionType
-
-    @property
-    def scalar_function(self) -> FunctionType:
-        return self.function
-
-    @scalar_function.setter
-    def scalar_function(self, function: FunctionType) -> None:
-        self.function = function

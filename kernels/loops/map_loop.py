@@ -16,7 +16,7 @@ from ..compiler.kernel import Kernel, Parameter
 STRETCH = 512
 
 #: A device function from one element of each operand to one of each result.
-ScalarFunction = Callable[..., Number | tuple[Number, ...]]
+ScalarFunction = Callable[..., Number | float | tuple[Number, ...]]
 #: For a function with a rare branch: a version without it, and a test for the arguments that need it.
 Shortcut = tuple[ScalarFunction, Callable[..., bool]]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -124,7 +125,7 @@ def numpy_arithmetic(dtype: np.dtype) -> dict[str, ScalarFunction]:
     if dtype.kind not in "iuf":
         return _COMPLEX if dtype.kind == "c" else {}
     functions = _float_functions(dtype.type) if dtype.kind == "f" else _integer_functions(dtype.type)
-    quotient_and_remainder = functions["divmod"]
+    quotient_and_remainder: Callable[..., tuple[Number, Number]] = functions["divmod"]
 
     def floor_divide(a: Number, b: Number) -> Number:
         return quotient_and_remainder(a, b)[0]

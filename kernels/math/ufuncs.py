@@ -13,11 +13,9 @@ from ..backend.formats import FLOAT32, format_of, loaded_as
 from ..loops.casts import as_loop_operand
 from ..loops.map_loop import ScalarFunction
 from .arithmetic import numpy_arithmetic
-from .calls import BlockFunction, Loop, Outs, Results, as_block_function, common_shape, delivered, run_function
+from .calls import BlockFunction, Loop, Outs, Results, as_block_function, common_shape, delivered
 from .cupy_ufuncs import cupy_function
 from .formulas import FORMULAS
-
-__all__ = ["BlockFunction", "block_function", "common_shape", "is_same_on_any_device", "run_function"]
 
 # IEEE 754 fixes the results of these for real operands.
 _FIXED_NAMES = """add subtract multiply divide sqrt square reciprocal negative positive absolute fabs conjugate

@@ -121,23 +121,13 @@ def spanned(site: Site) -> Layout:
     return infer(catalog.elementwise(len(site.layouts)), *site.layouts).output
 
 
-def broadcast_blocks(site: Site, blocks: Sequence[Array], shape: tuple[int, ...]) -> list[Array]:
-    return [each if each.shape == shape else site.backend.xp.broadcast_to(each, shape) for each in blocks]
-
-
-def along_axes(site: Site, reducer: Reducer, keepdims: bool, bind: Bind | None = None) -> Reduction:
+def along_axes(reducer: Reducer, keepdims: bool) -> Reduction:
     """For a reducer of operands that broadcast together."""
-    shape = np.broadcast_shapes(*(layout.block_shape(site.rank) for layout in site.layouts))
-
-    def broadcasting(blocks: list[Array]) -> tuple[Reducer, Sequence[Array]]:
-        return reducer, broadcast_blocks(site, blocks, shape)
 
     def order_like(first: np.ndarray, *others: np.ndarray) -> np.ndarray:
-        return sum(others, first).sum(reducer.axes, keepdims=bool(keepdims))
+        return sum(others, first).sum(reducer.axes, keepdims=keepdims)
 
-    if bind is None and any(layout.block_shape(site.rank) != shape for layout in site.layouts):
-        bind = broadcasting
-    return Reduction(reducer, bind, order_like=order_like)
+    return Reduction(reducer, order_like=order_like)
 
 
 class Reduce(Contract):
@@ -149,7 +139,7 @@ class Reduce(Contract):
 
     def __init__(self, name: str, reducer: Callable[..., Reducer], *, op: str, guarantee: Guarantee) -> None:
         def local(site: Site, axes: Axes, keepdims: bool, *others: object) -> Reduction:
-            return along_axes(site, reducer(site.dtypes[0], axes, *others), keepdims)
+            return along_axes(reducer(site.dtypes[0], axes, *others), keepdims)
 
         shown = catalog.reduction(op, (2,), (0,))
         super().__init__(name, local, rule=over_axes(op), shown_rule=shown, guarantee=guarantee)

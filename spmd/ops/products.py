@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 from math import prod
 from typing import Any
@@ -13,21 +12,20 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from ..core.advice import unsupported
 from ..core.array import ShardedArray
 from ..core.forms import Form
-from ..core.operands import all_sharded, in_order
+from ..core.operands import all_sharded, form_of, in_order
 from ..core.types import ArrayLike, DTypeLike
 from ..engine.plans import Site, apply
-from ..engine.reduces import Contract, Reduction, Together, broadcast_blocks, checked_axes
+from ..engine.reduces import Contract, Reduction, Together, checked_axes
 from ..engine.specs import operation
 from ..kernels.backend.devices import Array, as_complex, as_real
 from ..kernels.backend.formats import checked_dtype
 from ..kernels.backend.shapes import Axes
-from ..kernels.linalg.dots import MatrixDots
+from ..kernels.linalg.dots import MatrixDots, suits_dots
 from ..kernels.linalg.matmul import exact_matmul
 from ..kernels.loops.casts import contiguous
 from ..kernels.loops.states import Combine
 from ..kernels.math.ufuncs import block_function
 from ..kernels.reduce import terms
-from ..kernels.reduce.reducer import Reducer
 from ..kernels.reduce.sums import ExactSum
 from ..rules import Rule, catalog, parse
 from .axes import expand_dims, from_parts, moveaxis, parts_of, squeeze
@@ -35,10 +33,6 @@ from .reductions import mean_dtype, sum_
 from .shaping import flattened, reshaped
 from .summing import exact_sum, sum_of
 from .writing import written_to
-
-# Up to here, exact dot products cost less than setting up an estimate on BLAS.
-_FEW_PRODUCTS = 1 << 17
-_SHORT_SIDE = 2
 
 _PRODUCTS, _SQUARES = sum_of("dot", terms.products), sum_of("norm", terms.squares)
 _MAGNITUDES = sum_of("the 1-norm", lambda dtype: terms.of_floats(terms.magnitude, dtype))
@@ -125,9 +119,7 @@ def real_rows(site: Site, left: Array, right: Array, dtype: np.dtype) -> tuple[A
     elif dtype.kind == "f":
         left, right = (each if each.dtype == dtype else contiguous(each, dtype) for each in (left, right))
     batch = site.output.block_shape(site.rank)[:-2]
-    return broadcast_blocks(site, [left], batch + left.shape[-2:])[0], broadcast_blocks(
-        site, [right], batch + right.shape[-2:]
-    )[0]
+    return xp.broadcast_to(left, batch + left.shape[-2:]), xp.broadcast_to(right, batch + right.shape[-2:])
 
 
 def _on_blas(site: Site, dtype: np.dtype, combine: Combine, left: Array, right: Array) -> Array:
@@ -140,29 +132,19 @@ def _on_blas(site: Site, dtype: np.dtype, combine: Combine, left: Array, right: 
     return as_complex(block.reshape(*site.output.block_shape(site.rank), 2)) if dtype.kind == "c" else block
 
 
-def _suits_dots(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
-    work = prod(np.broadcast_shapes(a[:-2], b[:-2])) * prod(a[-2:]) * b[-1]
-    return work <= _FEW_PRODUCTS or min(*a[-2:], b[-1]) <= _SHORT_SIDE
-
-
 def _with_a_vector(site: Site, dtype: np.dtype) -> Reduction:
-    is_on_the_left = site.inputs[1].form.ndim > 1
-    shape = site.layouts[1 if is_on_the_left else 0].block_shape(site.rank)
-    dots = ExactSum(terms.products(dtype), dtype, (len(shape) - (2 if is_on_the_left else 1),))
-
-    def bind(blocks: list[Array]) -> tuple[Reducer, Sequence[Array]]:
-        if is_on_the_left:
-            return dots, broadcast_blocks(site, [blocks[1], blocks[0][:, None]], shape)
-        return dots, broadcast_blocks(site, blocks, shape)
-
-    return Reduction(dots, bind if len(shape) > 1 else None)
+    a, b = (each.form for each in site.inputs)
+    if b.ndim == 1:
+        return Reduction(ExactSum(terms.products(dtype), dtype, (a.ndim - 1,)))
+    dots = ExactSum(terms.products(dtype), dtype, (b.ndim - 2,))
+    return Reduction(dots, lambda blocks: (dots, [blocks[1], blocks[0][:, None]]))
 
 
 def _multiplying(site: Site, dtype: np.dtype) -> Reduction:
     a, b = (each.form for each in site.inputs)
     if a.ndim == 1 or b.ndim == 1:
         return _with_a_vector(site, dtype)
-    if dtype.kind != "f" or not _suits_dots(a.shape, b.shape):
+    if dtype.kind != "f" or not suits_dots(a.shape, b.shape, dtype, site.backend):
         return Reduction(Together(partial(_on_blas, site, dtype), dtype))
     dots = MatrixDots(dtype, len(site.output.shape))
     if a.dtype == b.dtype == dtype:
@@ -197,7 +179,7 @@ def matmul(
             return _into(out, _dot_of_last_axes(a, b, dtype))
         if a.ndim == 1:
             return _into(out, _dot_of_last_axes(a, b.mT, dtype))
-        if dtype.kind == "c" and _suits_dots(a.shape, b.shape):
+        if dtype.kind == "c" and suits_dots(a.shape, b.shape, dtype, form_of(a).backend):
             return _into(out, in_order(_dot_of_last_axes(expand_dims(a, -2), expand_dims(b.mT, -3), dtype), None))
     product = apply(_MATMUL, (dtype,), a, b)
     return product if out is None else _into(out, product)

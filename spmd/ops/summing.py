@@ -8,7 +8,7 @@ import numpy as np
 
 from ..core.array import ShardedArray
 from ..engine.plans import Input, Site, apply
-from ..engine.reduces import Contract, Reduction, along_axes, broadcast_blocks, over_axes
+from ..engine.reduces import Contract, Reduction, along_axes, over_axes
 from ..kernels.backend.devices import Array
 from ..kernels.backend.shapes import Axes, kept_shape
 from ..kernels.loops.fold import Term
@@ -35,12 +35,12 @@ def sum_of(name: str, term_for: Callable[[np.dtype], Term]) -> Contract:
     ) -> Reduction:
         term = term_for(source)
         if divisor != _EACH:
-            return along_axes(site, ExactSum(term, dtype, axes, divisor), keepdims)
+            return along_axes(ExactSum(term, dtype, axes, divisor), keepdims)
         shape = np.broadcast_shapes(*(layout.block_shape(site.rank) for layout in site.layouts[:-1]))
 
         def bind(blocks: list[Array]) -> tuple[Reducer, Sequence[Array]]:
             divisors = blocks[-1].reshape(kept_shape(shape, axes))
-            return ExactSum(term, dtype, axes, divisors), broadcast_blocks(site, blocks[:-1], shape)
+            return ExactSum(term, dtype, axes, divisors), blocks[:-1]
 
         return Reduction(ExactSum(term, dtype, axes, 1), bind, order_like=lambda *small: np.copy(small[-1]))
 

@@ -19,12 +19,11 @@ from ..engine.reduces import Contract, Reduction, checked_axes, over_axes, spann
 from ..engine.specs import operation
 from ..kernels.backend.devices import CPU, Array, Backend, backend_of
 from ..kernels.backend.shapes import Axes, Box
-from ..kernels.frontend.expressions import WrappedFunction
 from ..kernels.frontend.sources import remember_sources
 from ..kernels.frontend.translation import Translation, Translator
 from ..kernels.loops.casts import as_loop_operand
 from ..kernels.loops.mapping import Counter
-from ..kernels.math.ufuncs import common_shape, run_function
+from ..kernels.math.calls import common_shape, run_function
 from ..kernels.random.philox import Key
 from ..kernels.reduce.dispatch import reducer_for, sum_dtype
 from ..kernels.reduce.summed_map import SummedMap
@@ -96,26 +95,26 @@ def _on_plain_arrays(translation: Translation, operands: Sequence[Operand | Opaq
     return _computing(translation, backend, shape, tuple(slice(0, length) for length in shape))(*blocks, out=outs)
 
 
-class FusedKernel(WrappedFunction):
+class FusedKernel(Translator):
     """Called like a ufunc, on sharded arrays, plain arrays, scalars and random keys."""
 
     def __init__(self, function: FunctionType) -> None:
         if not isinstance(function, FunctionType):
             raise TypeError(f"spmd.kernel takes a Python function, not {type(function).__name__}")
         update_wrapper(self, function)
-        self.scalar_function, self._translator = function, Translator(function)
+        super().__init__(function)
         remember_sources(function)
 
     def _prepared(
         self, arguments: tuple[ArrayLike | Key, ...], named: dict[str, ArrayLike | Key]
     ) -> tuple[list[Operand | Opaque], Translation]:
-        function = self._translator.function
+        function = self.function
         if named or len(arguments) != function.__code__.co_argcount:
             bound = inspect.signature(function, follow_wrapped=False).bind(*arguments, **named)
             bound.apply_defaults()
             arguments = bound.args
         operands = [each if type(each) is Key else as_operand(each) for each in arguments]
-        translation = self._translator.translation_for(operands)
+        translation = self.translation_for(operands)
         return [Opaque(each, hash(each)) if type(each) is Key else each for each in operands], translation
 
     @operation(runs=_KERNEL, name="kernel")

@@ -260,7 +260,7 @@ def test_kernels_from_ptx(cupy, monkeypatch):
         return a * b - 1, a * np.float32(2.0**-140)
 
     a, b = np.full(3, 1 + 2.0**-15, np.float32), np.full(3, 1 - 2.0**-15, np.float32)
-    for got, expected in zip(unfused(cupy.asarray(a), cupy.asarray(b)), unfused.scalar_function(a, b)):
+    for got, expected in zip(unfused(cupy.asarray(a), cupy.asarray(b)), unfused.function(a, b)):
         assert_same_bits(got, expected)
 
 

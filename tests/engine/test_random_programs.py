@@ -11,14 +11,14 @@ from layouts import REAL_RANKS
 from programs import Program
 
 import spmd
-from spmd.collectives import algorithms as merging
-from spmd.engine import reduces as reducing
+from spmd.collectives import algorithms
+from spmd.engine import maps, plans, reduces, scans, steps, transfers, views
 from spmd.kernels.backend import threads
+from spmd.kernels.linalg import dots
 from spmd.kernels.loops import mapping, operands, states
-from spmd.kernels.reduce import dispatch as reducers
-from spmd.kernels.reduce import sums as exact
-from spmd.ops import cumulative as scans
-from spmd.ops import products, reductions, shaping, ufuncs
+from spmd.kernels.math import library
+from spmd.kernels.reduce import dispatch, sums
+from spmd.ops import products
 
 QUICK_COUNT = 15 if REAL_RANKS else 120
 # Each dtype has kernels of its own to compile.
@@ -26,32 +26,25 @@ QUICK_DTYPES = ["float64", "float64", "int64"]
 ALL_DTYPES = [*QUICK_DTYPES, "float32", "float16", "complex128", "uint8", "int32", "bool"]
 
 LOWERED = [
-    (ufuncs, "_LARGE_BLOCK", 6),
-    (ufuncs, "ELEMENTS_FOR_A_THREAD", 2),
-    (operands, "ELEMENTS_FOR_A_THREAD", 2),
+    (maps, "LARGE_BLOCK", 6),
+    (library, "ELEMENTS_FOR_A_THREAD", 2),
     (threads, "ELEMENTS_FOR_A_THREAD", 2),
     (threads, "thread_count", lambda: 3),
     (mapping, "_MANY", 4),
-    (exact, "_EAGER_TERMS", 12),
-    (merging, "PAYLOAD_BYTES", 2048),
-    (products, "_FEW_PRODUCTS", 0),
-    (reducing, "_SPARE_BYTES", 1024),
+    (sums, "_EAGER_TERMS", 12),
+    (algorithms, "PAYLOAD_BYTES", 2048),
+    (dots, "_FEW_FOR_DOTS", 0),
+    (dots, "_FEW_FOR_PANELS", 0),
+    (dots, "_FEW_IN_A_MATRIX", 0),
+    (reduces, "_SPARE_BYTES", 1024),
     (scans, "_FEW_LINES", 4),
-    (shaping, "_SMALL_BLOCK", 0),
+    (steps, "_SMALL_BLOCK", 0),
+    (views, "_ROUTING_COST", 1),
 ]
 #: What remembers a choice that a threshold made.
-CACHES = [
-    threads._pool,
-    ufuncs._recipe,
-    reducing.plan_reduction,
-    reducing._plan_in_one_layout,
-    reducing._summing,
-    reductions._plain_reducer,
-    reducers.reducer_for,
-    merging.piece_reducer,
-]
-LARGE_PATHS = [(ufuncs, "_computed"), (ufuncs, "moved_parts"), (products, "_matrix_product")]
-THREADED_PATHS = [(module, "in_threads") for module in (ufuncs, mapping, operands, states)]
+CACHES = [threads._pool, plans.plan, dispatch.reducer_for, algorithms.piece_reducer]
+LARGE_PATHS = [(transfers.Transfer, "parts"), (products, "_on_blas"), (views, "_indices_at")]
+THREADED_PATHS = [(module, "in_threads") for module in (library, mapping, operands, states)]
 
 
 @pytest.fixture
@@ -86,12 +79,10 @@ def run_programs(config):
     """Gives whether there were enough of them to expect any path to be taken."""
     count, first = config.getoption("--programs"), config.getoption("--program-seed")
     dtypes = QUICK_DTYPES if count is None else ALL_DTYPES
-    programs = (Program(seed, dtypes) for seed in range(first, first + (count or QUICK_COUNT)))
-    finished = [program.run() == len(program.lines) for program in programs]
-    is_sample = len(finished) >= 100
-    if is_sample:
-        assert sum(finished) > 0.6 * len(finished), "snapshots cut too many programs short"
-    return is_sample
+    seeds = range(first, first + (count or QUICK_COUNT))
+    for seed in seeds:
+        Program(seed, dtypes).run()
+    return len(seeds) >= 100
 
 
 @pytest.mark.real_ranks

@@ -105,8 +105,8 @@ def user_kernels():
         (users.arithmetic, [np.ones(1, F4), np.ones(1, F4)]),
         (users.bit_twiddling, [np.ones(1, "I"), np.ones(1, "h")]),
         (users.control_flow, [np.ones(1, I8), np.ones(1, F8)]),
-        (users.transcendental.scalar_function, [np.ones(1, F4)]),
-        (users.noisy.scalar_function, [np.ones(1, F8), Key(0, 0, 0, 0, 0)]),
+        (users.transcendental.function, [np.ones(1, F4)]),
+        (users.noisy.function, [np.ones(1, F8), Key(0, 0, 0, 0, 0)]),
         *(generate(seed)[:2] for generate in (random_kernel, random_branching_kernel) for seed in range(2)),
     ]
     for function, arguments in calls:
@@ -156,8 +156,6 @@ def other_kernels():
 def test_kernels_compile(family, half, tmp_path, monkeypatch):
     from spmd.kernels.compiler import gpu_target
 
-    # Precompiled headers more than halve the time.
-    monkeypatch.setattr(gpu_target, "_OPTIONS", (*gpu_target._OPTIONS, "--pch", f"--pch-dir={tmp_path}"))
     monkeypatch.setenv("SPMD_CACHE_DIR", str(tmp_path))
     for kernel in list(family())[half::2]:
         name, code = gpu_target.build(kernel, "90")

@@ -178,7 +178,7 @@ def test_a_result_that_its_dtype_cannot_hold_is_refused():
 
 
 def test_changing_numbers_compile_nothing_new():
-    translator = spmd.kernel(loop_integers)._translator
+    translator = spmd.kernel(loop_integers)
     assert len({translator.translation_for([SINGLES, n]).function for n in range(2, 9)}) == 1
 
 

@@ -19,10 +19,10 @@ def job(tmp_path, monkeypatch):
     return script(tmp_path, TWO_KERNELS)
 
 
-def lines_on_a_terminal(job):
+def lines_on_a_terminal(*arguments):
     screen, terminal = pty.openpty()
     try:
-        subprocess.run([sys.executable, job], stderr=terminal, check=True, timeout=120)
+        subprocess.run([sys.executable, *arguments], stderr=terminal, check=True, timeout=120)
         # Reading an empty terminal would wait.
         os.write(terminal, b"end\n")
         shown = b""
@@ -56,3 +56,8 @@ def test_a_program_without_stderr(job, tmp_path):
 def test_one_line_from_all_ranks(job):
     done = mpiexec(2, job, SPMD_TERMINAL="1")
     assert (done.returncode, done.stderr.count(START)) == (0, 1)
+
+
+def test_spmd_run_tells_its_ranks_of_the_terminal(job):
+    (line,) = lines_on_a_terminal("-m", "spmd.launch", "run", "--device", "cpu", "-n", "2", job)
+    assert line.startswith(START)

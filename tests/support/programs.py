@@ -5,7 +5,6 @@ To add a step, write a function under `@step` that calls `p.let` or `p.do`.
 
 import math
 import random
-import re
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ from layouts import MESHES, on_mesh, shard
 
 import spmd
 from spmd import Partial, Replicate, Shard
+from spmd.core.operands import form_of
 from spmd.rules import Layout
 
 STEPS = []
@@ -37,9 +37,8 @@ class Program:
         self.seed, self.dtypes, self.rng = seed, dtypes, random.Random(seed)
         self.mesh = self.rng.choice(MESHES)
         self.lines, self.names = [], []
-        #: The variables that may be snapshots or views of them, and so may refuse a read or a write.
-        self.snapshots = set()
         self.scope = {"np": np, "oracles": oracles, "values": oracles.values, "running_sums": running_sums}
+        self.scope["ordered_like"] = ordered_like
         while len(self.lines) < length:
             try:
                 self.rng.choice(STEPS)(self)
@@ -63,17 +62,14 @@ class Program:
             raise DoesNotApply from None
         self.lines.append(Line(code, {name: np.array(self[name]) for name in self.names}))
 
-    def let(self, code, oracle=None, view_of=None, snapshot=False):
+    def let(self, code, oracle=None, is_view=False):
         """Adds a variable, and gives its name."""
         name, oracle = f"v{len(self.names)}", oracle or code
-        if view_of is None:
-            # spmd takes every computed array to be in C order.
-            oracle = f"np.array({oracle}, order='C')"
+        if not is_view:
+            oracle = f"np.array({oracle})"
         self.do(f"{name} = {code}", f"{name} = {oracle}")
         self.names.append(name)
         self.lines[-1].state[name] = np.array(self[name])
-        if snapshot or view_of in self.snapshots:
-            self.snapshots.add(name)
         return name
 
     def one_of(self, *choices):
@@ -90,7 +86,7 @@ class Program:
         even = Layout(shape, self.mesh, self.placements(len(shape)))
         cuts = [[0, *sorted(self.rng.randint(0, old[-1]) for _ in old[2:]), old[-1]] for old in even.cuts]
         layout = f"Layout({shape}, mesh.shape, {list(even.placements)}, {self.one_of(cuts, cuts, None)})"
-        return self.let(f"shard({source}, mesh, {layout}, {self.rng.randrange(4)})", source)
+        return self.let(f"shard({source}, mesh, {layout}, {self.rng.randrange(4)})", f"np.array({source}, order='C')")
 
     def new(self, shape, dtype=None):
         dtype, kind = dtype or self.one_of(*self.dtypes), self.one_of("ordinary", self.one_of(*oracles.KINDS))
@@ -163,16 +159,11 @@ class Program:
         return np.shape(eval(f"{name}[{key}]", self.scope))
 
     def run(self):
-        """Gives the number of lines that ran, which is less than all if a snapshot refused one."""
         try:
-            (count,) = set(on_mesh(self.mesh, self._on_rank))
+            on_mesh(self.mesh, self._on_rank)
         except Exception as error:
             error.add_note(str(self))
             raise
-        return count
-
-    def _is_allowed(self, error, code):
-        return "is a snapshot of another" in str(error) and self.snapshots & set(re.findall(r"v\d+", code))
 
     def _on_rank(self, mesh):
         state, count = {}, 0
@@ -180,9 +171,7 @@ class Program:
         def check(name):
             try:
                 oracles.assert_same_bits(scope[name].gather(), state[name])
-            except ValueError as error:
-                if not self._is_allowed(error, name):
-                    raise
+                assert memory_order(form_of(scope[name]).ghost) == memory_order(self[name])
             except AssertionError as error:
                 error.add_note(f"{name} differs after {count} lines")
                 raise
@@ -193,15 +182,25 @@ class Program:
             try:
                 exec(line.code, scope)
             except Exception as error:
-                if self._is_allowed(error, line.code):
-                    break
                 error.add_note(f"in line {count}")
                 raise
             state, count = line.state, count + 1
-        # A line that was refused has written nothing. Until here, results that nothing used were still pending.
+        # Until here, results that nothing used were still pending.
         for name in state:
             check(name)
-        return count
+
+
+def memory_order(array):
+    """It decides whether a later reshape is a view."""
+    axes = [axis for axis, length in enumerate(np.shape(array)) if length > 1 and np.size(array)]
+    return sorted(axes, key=lambda axis: -abs(array.strides[axis]))
+
+
+def ordered_like(model, values):
+    """An oracle's values, laid out as NumPy lays out its own."""
+    result = np.empty_like(model, values.dtype)
+    result[...] = values
+    return result
 
 
 def step(function):
@@ -210,7 +209,7 @@ def step(function):
 
 
 def running_sums(array, axis):
-    sums = np.empty_like(array)
+    sums = array.cumsum(axis)
     for end in range(array.shape[axis]):
         np.moveaxis(sums, axis, 0)[end] = oracles.exact_sum(array.take(range(end + 1), axis), axis)
     return sums
@@ -259,14 +258,16 @@ def cast(p):
 def float_sum(p):
     a, is_mean = p.pick("fc"), p.one_of(True, False)
     axes = p.axes(a)
-    p.let(f"{a}.{'mean' if is_mean else 'sum'}({axes})", f"oracles.exact_sum({a}, {axes}, mean={is_mean})")
+    code = f"{a}.{'mean' if is_mean else 'sum'}({axes})"
+    p.let(code, f"ordered_like({a}.sum({axes}), oracles.exact_sum({a}, {axes}, mean={is_mean}))")
 
 
 @step
 def float_extreme(p):
     a, is_max = p.pick("f", fits=np.size), p.one_of(True, False)
     axes = p.axes(a)
-    p.let(f"{a}.{'max' if is_max else 'min'}({axes})", f"oracles.extreme({a}, {axes}, {is_max})")
+    code = f"{a}.{'max' if is_max else 'min'}({axes})"
+    p.let(code, f"ordered_like({code}, oracles.extreme({a}, {axes}, {is_max}))")
 
 
 @step
@@ -298,7 +299,7 @@ def product(p):
 @step
 def sliced_view(p):
     a = p.pick(ANY, 1)
-    p.let(f"{a}[{', '.join(p.slices(a))}]", view_of=a)
+    p.let(f"{a}[{', '.join(p.slices(a))}]", is_view=True)
 
 
 @step
@@ -306,26 +307,30 @@ def property_view(p):
     a = p.pick()
     p.let(
         f"{a}.{p.one_of('T', 'mT' if p[a].ndim > 1 else 'T', 'real', 'imag' if p[a].dtype.kind == 'c' else 'T')}",
-        view_of=a,
+        is_view=True,
     )
 
 
 @step
 def axis_view(p):
     a = p.pick(ANY, 1, lambda array: array.ndim < 4)
-    p.let(p.one_of(f"np.expand_dims({a}, {p.axis(a)})", f"np.moveaxis({a}, {p.axis(a)}, {p.axis(a)})"), view_of=a)
+    p.let(p.one_of(f"np.expand_dims({a}, {p.axis(a)})", f"np.moveaxis({a}, {p.axis(a)}, {p.axis(a)})"), is_view=True)
 
 
 @step
-def snapshot(p):
+def remote_view(p):
     a = p.pick(ANY, 1)
     lengths = tuple(p.rng.sample(p[a].shape, p[a].ndim))
     merged = (math.prod(lengths[:2]), *lengths[2:])
-    code = p.one_of(f"{a}[{p.basic_key(a)}]", f"{a}.reshape({p.one_of(lengths, merged)})", f"np.flip({a}, {p.axis(a)})")
-    if p.one_of(True, False):
-        p.let(f"{code}.copy()")
-    else:
-        p.let(code, view_of=a, snapshot=True)
+    reshapes = f"{a}.reshape({p.one_of(lengths, merged)})", f"{a}.ravel()"
+    code = p.one_of(f"{a}[{p.basic_key(a)}]", *reshapes, f"np.flip({a}, {p.axis(a)})")
+    p.let(code + p.one_of("", "", ".copy()"), is_view=True)
+
+
+@step
+def broadcast(p):
+    a = p.pick(ANY, 1, lambda array: array.ndim < 3)
+    p.let(f"np.broadcast_to({a}[..., :1], {(2, *p[a].shape)})", is_view=True)
 
 
 @step
