@@ -7,7 +7,6 @@ from collections.abc import Collection
 from collections.abc import Iterator
 from collections.abc import Mapping
 from collections.abc import Sequence
-from typing import Any
 from typing import overload
 import numpy as np
 from .array import ShardedArray
@@ -17,6 +16,7 @@ from .types import AxisLike
 from .types import Casting
 from .types import DTypeLike
 from .types import Index
+from .types import Scalar
 from .types import ShapeLike
 
 class Methods:
@@ -90,26 +90,41 @@ class Methods:
     def __truediv__(self, other: ArrayLike) -> ShardedArray: ...
     def __xor__(self, other: ArrayLike) -> ShardedArray: ...
     def all(
-        self, axis: Any = None, out: Any = None, keepdims: bool = False, *, where: Any = True, initial: Any = None
-    ) -> ShardedArray: ...
+        self, axis: AxisLike = None, out: ShardedArray | None = None, keepdims: bool = False, *, where: ArrayLike = True, initial: Scalar | None = None
+    ) -> ShardedArray:
+        """Whether all elements are true."""
     def any(
-        self, axis: Any = None, out: Any = None, keepdims: bool = False, *, where: Any = True, initial: Any = None
-    ) -> ShardedArray: ...
-    def argmax(self, axis: Any = None, out: Any = None, *, keepdims: bool = False) -> ShardedArray: ...
-    def argmin(self, axis: Any = None, out: Any = None, *, keepdims: bool = False) -> ShardedArray: ...
+        self, axis: AxisLike = None, out: ShardedArray | None = None, keepdims: bool = False, *, where: ArrayLike = True, initial: Scalar | None = None
+    ) -> ShardedArray:
+        """Whether any element is true."""
+    def argmax(
+        self, axis: int | None = None, out: ShardedArray | None = None, *, keepdims: bool = False
+    ) -> ShardedArray:
+        """The index in the whole array of the first maximum, or of the first NaN."""
+    def argmin(
+        self, axis: int | None = None, out: ShardedArray | None = None, *, keepdims: bool = False
+    ) -> ShardedArray:
+        """The index in the whole array of the first minimum, or of the first NaN."""
     def astype(
         self, dtype: DTypeLike, order: str = 'K', casting: Casting = 'unsafe', subok: bool = True, copy: bool = True
-    ) -> ShardedArray: ...
-    def clip(self, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None) -> Any:
-        """`minimum(maximum(a, low), high)`."""
+    ) -> ShardedArray:
+        """The values as another dtype, in the same layout. A float that an integer cannot hold converts as on x86."""
+    def clip(
+        self, a_min: ArrayLike | None = None, a_max: ArrayLike | None = None, out: ShardedArray | None = None, *, min: ArrayLike | None = None, max: ArrayLike | None = None
+    ) -> ShardedArray:
+        """`minimum(maximum(a, low), high)`, in which -0 lies below +0."""
     def conj(self) -> ShardedArray:
-        """The complex conjugates."""
+        """The complex conjugates, in the same layout."""
     def conjugate(self) -> ShardedArray:
-        """The complex conjugates."""
+        """The complex conjugates, in the same layout."""
     def copy(self, order: str = 'C') -> ShardedArray:
         """A new array with the same values and layout."""
-    def cumsum(self, axis: int | None = None, dtype: Any = None, out: Any = None) -> ShardedArray: ...
-    def dot(self, b: Any, out: Any = None) -> ShardedArray: ...
+    def cumsum(
+        self, axis: int | None = None, dtype: DTypeLike | None = None, out: ShardedArray | None = None
+    ) -> ShardedArray:
+        """Running sums, each of them exact and rounded once. Along a sharded axis the ranks exchange their totals."""
+    def dot(self, b: ArrayLike, out: ShardedArray | None = None) -> ShardedArray:
+        """NumPy's `dot`, in which each entry is the exact sum of exact products, rounded once."""
     def fill(self, value: complex) -> None:
         """Sets every element to one number."""
     def flatten(self, order: str = 'C') -> ShardedArray:
@@ -129,19 +144,24 @@ class Methods:
     def mT(self) -> ShardedArray:
         """A view with the last two axes swapped."""
     def max(
-        self, axis: Any = None, out: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
-    ) -> Any: ...
+        self, axis: AxisLike = None, out: ShardedArray | None = None, keepdims: bool = False, initial: Scalar | None = None, where: ArrayLike = True
+    ) -> ShardedArray:
+        """The largest elements. Any NaN gives NaN, and +0 counts as larger than -0."""
     def mean(
-        self, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False, *, where: Any = True
-    ) -> ShardedArray: ...
+        self, axis: AxisLike = None, dtype: DTypeLike | None = None, out: ShardedArray | None = None, keepdims: bool = False, *, where: ArrayLike = True
+    ) -> ShardedArray:
+        """The exact mean: the sum is divided before it is rounded, and that happens once."""
     def min(
-        self, axis: Any = None, out: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
-    ) -> Any: ...
+        self, axis: AxisLike = None, out: ShardedArray | None = None, keepdims: bool = False, initial: Scalar | None = None, where: ArrayLike = True
+    ) -> ShardedArray:
+        """The smallest elements. Any NaN gives NaN, and -0 counts as smaller than +0."""
     def nonzero(self) -> tuple[ShardedArray, ...]: ...
     def prod(
-        self, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
-    ) -> ShardedArray: ...
-    def ravel(self, order: str = 'C') -> ShardedArray: ...
+        self, axis: AxisLike = None, dtype: DTypeLike | None = None, out: ShardedArray | None = None, keepdims: bool = False, initial: Scalar | None = None, where: ArrayLike = True
+    ) -> ShardedArray:
+        """The exact product, rounded once. Integers wrap as in NumPy, and complex values are refused."""
+    def ravel(self, order: str = 'C') -> ShardedArray:
+        """The elements along one axis: a view wherever NumPy gives one. Elements may have to change ranks."""
     @property
     def real(self) -> ShardedArray:
         """A view of the real parts."""
@@ -151,16 +171,20 @@ class Methods:
         """A copy with these placements and even cuts, or with the layout and cuts of `like`."""
     def reshape(self, *shape: ShapeLike, order: str = 'C', copy: bool | None = None) -> ShardedArray:
         """The same elements in another shape: a view wherever NumPy gives one."""
-    def round(self, decimals: int = 0, out: Any = None) -> ShardedArray:
-        """NumPy's formula: `rint(a * 10**decimals) / 10**decimals`."""
-    def squeeze(self, axis: AxisLike = None) -> ShardedArray: ...
+    def round(self, decimals: int = 0, out: ShardedArray | None = None) -> ShardedArray:
+        """Rounds by NumPy's formula, `rint(a * 10**decimals) / 10**decimals`. Complex values are refused."""
+    def squeeze(self, axis: AxisLike = None) -> ShardedArray:
+        """A view without axes of length 1. Nothing is sent, unless no axis is left and every rank needs the element."""
     def std(
-        self, axis: Any = None, dtype: Any = None, out: Any = None, ddof: Any = 0, keepdims: bool = False, *, where: ArrayLike = True, mean: ArrayLike | None = None, correction: float | None = None
-    ) -> ShardedArray: ...
+        self, axis: AxisLike = None, dtype: DTypeLike | None = None, out: ShardedArray | None = None, ddof: float = 0, keepdims: bool = False, *, where: ArrayLike = True, mean: ArrayLike | None = None, correction: float | None = None
+    ) -> ShardedArray:
+        """The square root of the variance, which comes from an exact sum."""
     def sum(
-        self, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
-    ) -> ShardedArray: ...
-    def swapaxes(self, axis1: int, axis2: int) -> ShardedArray: ...
+        self, axis: AxisLike = None, dtype: DTypeLike | None = None, out: ShardedArray | None = None, keepdims: bool = False, initial: Scalar | None = None, where: ArrayLike = True
+    ) -> ShardedArray:
+        """The exact sum, rounded once. Over a sharded axis the result is `Partial` until it is used."""
+    def swapaxes(self, axis1: int, axis2: int) -> ShardedArray:
+        """A view with two axes exchanged. Nothing is sent."""
     def take(
         self, indices: ArrayLike, axis: int | None = None, out: ShardedArray | None = None, mode: str = 'raise'
     ) -> ShardedArray:
@@ -170,5 +194,6 @@ class Methods:
     def transpose(self, *axes: int | Sequence[int] | None) -> ShardedArray:
         """A view with the axes in this order, by default reversed."""
     def var(
-        self, axis: Any = None, dtype: Any = None, out: Any = None, ddof: Any = 0, keepdims: bool = False, *, where: ArrayLike = True, mean: ArrayLike | None = None, correction: float | None = None
-    ) -> ShardedArray: ...
+        self, axis: AxisLike = None, dtype: DTypeLike | None = None, out: ShardedArray | None = None, ddof: float = 0, keepdims: bool = False, *, where: ArrayLike = True, mean: ArrayLike | None = None, correction: float | None = None
+    ) -> ShardedArray:
+        """The exact sum of `(a - mean)**2`, each rounded as in NumPy, divided by `n - ddof` and rounded once."""

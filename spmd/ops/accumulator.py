@@ -41,8 +41,16 @@ class Words(NamedTuple):
 class Accumulator(Resident):
     """A sum that is rounded only in `result()`, so it does not matter how its terms were split into calls.
 
-    All terms have one result shape and dtype. `add` sends nothing. A float result takes about 100 bytes an
-    element until then.
+    All terms have one result shape and dtype. `add` sends nothing. A float result takes about 100 bytes an element
+    until then.
+
+    Examples
+    --------
+    >>> total = spmd.Accumulator()
+    >>> total.add(spmd.distribute([1e16, 1.0]))
+    >>> total.add(spmd.distribute([1.0, -1e16]))
+    >>> spmd.print(total.result())
+    2.0
     """
 
     def __init__(self) -> None:
@@ -74,7 +82,23 @@ class Accumulator(Resident):
 
     @operation(guarantee="device", moves="ab->b sum(a)", waits=True)
     def add(self, x: ShardedArray, axis: AxisLike = None) -> None:
-        """Adds the terms of `x.sum(axis)`. With `axis=()` it adds `x` element by element."""
+        """Adds the terms of `x.sum(axis)`, without rounding them.
+
+        Parameters
+        ----------
+        x
+            The terms.
+        axis
+            The axes to sum over, by default all. With `()` it adds `x` element by element.
+
+        Examples
+        --------
+        >>> total, x = spmd.Accumulator(), spmd.distribute([[3.0, 1.0, 4.0], [1.0, 5.0, 9.0]])
+        >>> total.add(x, axis=0)
+        >>> total.add(x[0], axis=())
+        >>> spmd.print(total.result())
+        [ 7.  7. 17.]
+        """
         (x,) = all_sharded(x)
         axes, dtype = checked_axes(axis, x.ndim), sum_dtype(x.dtype)
         if dtype.kind not in "fc":
@@ -86,14 +110,28 @@ class Accumulator(Resident):
 
     @operation(guarantee="device", moves=str(catalog.MATMUL), waits=True)
     def add_matmul(self, a: ArrayLike, b: ArrayLike) -> None:
-        """Adds the products that make up `a @ b`."""
+        """Adds the products that make up `a @ b`, without rounding them.
+
+        Parameters
+        ----------
+        a, b
+            As in `numpy.matmul`. One of them may be a plain array.
+
+        Examples
+        --------
+        >>> gram, batch = spmd.Accumulator(), spmd.distribute([[3.0, 1.0, 4.0], [1.0, 5.0, 9.0]])
+        >>> gram.add_matmul(batch, batch.T)
+        >>> spmd.print(gram.result())
+        [[ 26.  44.]
+         [ 44. 107.]]
+        """
         a, b = all_sharded(a, b)
         dtype = np.result_type(a.dtype, b.dtype)
         if dtype.kind not in "fc":
             return self._add_integers(matmul(a, b))
         matrices = expand_dims(a, 0) if a.ndim == 1 else a, expand_dims(b, 1) if b.ndim == 1 else b
         matmul_rule(a, b)
-        site, blocks, lineage = aligned(catalog.MATMUL, matrices)
+        site, (left, right), lineage = aligned(catalog.MATMUL, matrices)
         kept = list(range(len(site.output.shape)))
         if a.ndim == 1:
             del kept[-2]
@@ -101,7 +139,7 @@ class Accumulator(Resident):
             del kept[-1]
         output = site.output.with_axes(kept)
         self._check(a.mesh, output.shape, dtype)
-        self._add_tally(output, matmul_tally(*real_rows(site, *blocks, dtype), np.finfo(dtype).dtype), lineage)
+        self._add_tally(output, matmul_tally(*real_rows(site, left, right, dtype), np.finfo(dtype).dtype), lineage)
 
     def _words(self) -> Words:
         """Those of all ranks."""
@@ -138,7 +176,18 @@ class Accumulator(Resident):
 
     @operation(guarantee="device", waits=True)
     def result(self) -> ShardedArray:
-        """The sum so far, rounded once. More may be added afterwards."""
+        """The sum so far, rounded once. More may be added afterwards.
+
+        Examples
+        --------
+        >>> total, x = spmd.Accumulator(), spmd.distribute([1e16, 1.0])
+        >>> total.add(x)
+        >>> spmd.print(total.result())
+        1e+16
+        >>> total.add(-x[:1])
+        >>> spmd.print(total.result())
+        1.0
+        """
         if not self._mesh or not self._kind:
             raise ValueError("nothing has been added to this accumulator, so its result has no shape yet")
         if self._integers is not None:

@@ -42,6 +42,20 @@ _TRANSPOSE = View("transpose", _transposing, rule="ab->ba", keeps_scalars=True)
 
 @operation(np.transpose, runs=_TRANSPOSE)
 def transpose(a: ShardedArray, axes: Sequence[int] | None = None) -> ShardedArray:
+    """A view with the axes in another order. The placements follow their axes, so nothing is sent.
+
+    Parameters
+    ----------
+    a, axes
+        As in `numpy.transpose`.
+
+    Examples
+    --------
+    >>> spmd.print(np.transpose(spmd.distribute(np.arange(6.0).reshape(2, 3))))
+    [[0. 3.]
+     [1. 4.]
+     [2. 5.]]
+    """
     order = None if axes is None else normalize_axis_tuple(axes, a.ndim)
     if order is not None and len(order) != a.ndim:
         raise ValueError(f"axes {axes} don't match a {a.ndim}-D array: name each axis once")
@@ -50,7 +64,20 @@ def transpose(a: ShardedArray, axes: Sequence[int] | None = None) -> ShardedArra
 
 @array_method("transpose")
 def _transpose(self: ShardedArray, *axes: int | Sequence[int] | None) -> ShardedArray:
-    """A view with the axes in this order, by default reversed."""
+    """A view with the axes in this order, by default reversed.
+
+    Parameters
+    ----------
+    *axes
+        The old axis for each new one, as separate arguments or as one sequence.
+
+    Examples
+    --------
+    >>> spmd.print(spmd.distribute(np.arange(6.0).reshape(2, 3)).transpose(1, 0))
+    [[0. 3.]
+     [1. 4.]
+     [2. 5.]]
+    """
     if len(axes) == 1 and not isinstance(axes[0], int | np.integer):
         return transpose(self, axes[0])
     return transpose(self, axes or None)
@@ -58,6 +85,20 @@ def _transpose(self: ShardedArray, *axes: int | Sequence[int] | None) -> Sharded
 
 @operation(np.swapaxes, runs=_TRANSPOSE, method="swapaxes")
 def swapaxes(a: ShardedArray, axis1: int, axis2: int) -> ShardedArray:
+    """A view with two axes exchanged. Nothing is sent.
+
+    Parameters
+    ----------
+    a, axis1, axis2
+        As in `numpy.swapaxes`.
+
+    Examples
+    --------
+    >>> x = spmd.distribute(np.arange(6.0).reshape(3, 2, 1))
+    >>> spmd.print(np.swapaxes(x, 0, 2))
+    [[[0. 2. 4.]
+      [1. 3. 5.]]]
+    """
     order = list(range(a.ndim))
     first, second = normalize_axis_index(axis1, a.ndim), normalize_axis_index(axis2, a.ndim)
     order[first], order[second] = second, first
@@ -66,12 +107,40 @@ def swapaxes(a: ShardedArray, axis1: int, axis2: int) -> ShardedArray:
 
 @operation(np.moveaxis, runs=_TRANSPOSE)
 def moveaxis(a: ShardedArray, source: int | Sequence[int], destination: int | Sequence[int]) -> ShardedArray:
+    """A view with some axes in new places. Nothing is sent.
+
+    Parameters
+    ----------
+    a, source, destination
+        As in `numpy.moveaxis`.
+
+    Examples
+    --------
+    >>> x = spmd.distribute(np.arange(6.0).reshape(2, 3, 1))
+    >>> spmd.print(np.moveaxis(x, -1, 0))
+    [[[0. 1. 2.]
+      [3. 4. 5.]]]
+    """
     # The lengths of an empty array carry the axis numbers through NumPy's own checks.
     return transpose(a, np.moveaxis(np.broadcast_to(0, range(a.ndim)), source, destination).shape)
 
 
 @operation(np.matrix_transpose, np.linalg.matrix_transpose, runs=_TRANSPOSE)
 def matrix_transpose(x: ShardedArray) -> ShardedArray:
+    """A view with the last two axes exchanged. Nothing is sent.
+
+    Parameters
+    ----------
+    x
+        As in `numpy.matrix_transpose`.
+
+    Examples
+    --------
+    >>> spmd.print(np.matrix_transpose(spmd.distribute(np.arange(6.0).reshape(2, 3))))
+    [[0. 3.]
+     [1. 4.]
+     [2. 5.]]
+    """
     if x.ndim < 2:
         raise ValueError(f"a matrix transpose needs at least two axes, not {x.ndim}")
     return swapaxes(x, -1, -2)
@@ -89,11 +158,35 @@ _PART = View("part", _taking_part, rule="elementwise", keeps_scalars=True)
 
 @operation(np.real, runs=_PART)
 def real(val: ShardedArray) -> ShardedArray:
+    """A view of the real parts, in the same layout.
+
+    Parameters
+    ----------
+    val
+        As in `numpy.real`.
+
+    Examples
+    --------
+    >>> spmd.print(np.real(spmd.distribute([1 + 2j, 3 - 4j, 5j])))
+    [1. 3. 0.]
+    """
     return view_without_reading(_PART, ("real",), val)
 
 
 @operation(np.imag, runs=_PART)
 def imag(val: ShardedArray) -> ShardedArray:
+    """A view of the imaginary parts, in the same layout. Those of a real array are read-only zeros.
+
+    Parameters
+    ----------
+    val
+        As in `numpy.imag`.
+
+    Examples
+    --------
+    >>> spmd.print(np.imag(spmd.distribute([1 + 2j, 3 - 4j, 5j])))
+    [ 2. -4.  5.]
+    """
     return view_without_reading(_PART, ("imag",), val)
 
 
@@ -126,6 +219,18 @@ _EXPAND = View("expand_dims", _expanding, rule="ab->a1b")
 
 @operation(np.expand_dims, runs=_EXPAND)
 def expand_dims(a: ShardedArray, axis: int | Sequence[int]) -> ShardedArray:
+    """A view with new axes of length 1, which are not sharded. Nothing is sent.
+
+    Parameters
+    ----------
+    a, axis
+        As in `numpy.expand_dims`.
+
+    Examples
+    --------
+    >>> spmd.print(np.expand_dims(spmd.distribute([3.0, 1.0, 4.0, 1.0, 5.0]), 0))
+    [[3. 1. 4. 1. 5.]]
+    """
     return apply(_EXPAND, (tuple(axis) if isinstance(axis, tuple | list) else (axis,),), a)
 
 
@@ -153,6 +258,18 @@ _SQUEEZE = View("squeeze", _squeezing, rule="a1b->ab", keeps_scalars=True)
 
 @operation(np.squeeze, runs=_SQUEEZE, method="squeeze")
 def squeeze(a: ShardedArray, axis: AxisLike = None) -> ShardedArray:
+    """A view without axes of length 1. Nothing is sent, unless no axis is left and every rank needs the element.
+
+    Parameters
+    ----------
+    a, axis
+        As in `numpy.squeeze`.
+
+    Examples
+    --------
+    >>> spmd.print(np.squeeze(spmd.distribute([[1.0], [2.0], [3.0]])))
+    [1. 2. 3.]
+    """
     if isinstance(axis, list):
         raise TypeError("axis must be an integer or a tuple of them, not list")
     return apply(_SQUEEZE, (axis,), a)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Literal, overload
 
 import numpy as np
 
@@ -25,13 +26,17 @@ from ..rules.reshaping import along_longest_axis
 from .layouts import check_partial, layout_like
 from .writing import copyto
 
+Real = float | np.integer | np.floating
+
 
 def checked_shape(shape: ShapeLike) -> tuple[int, ...]:
-    is_sequence = type(shape) is tuple or (type(shape) is not int and np.ndim(shape))
-    return tuple(map(operator.index, shape if is_sequence else [shape]))
+    is_sequence = type(shape) is tuple or (type(shape) is not int and np.ndim(shape))  # type: ignore[arg-type]
+    return tuple(map(operator.index, shape if is_sequence else [shape]))  # type: ignore[arg-type]
 
 
-def new_layout(shape: Any, mesh: Mesh | None, placements: Placements, like: Any) -> tuple[Mesh, Layout]:
+def new_layout(
+    shape: ShapeLike | None, mesh: Mesh | None, placements: Placements, like: ShardedArray | None
+) -> tuple[Mesh, Layout]:
     """From the arguments that all creating functions share."""
     shape = None if shape is None else checked_shape(shape)
     if like is not None:
@@ -58,16 +63,60 @@ def created(mesh: Mesh, layout: Layout, block: Array, lineage: int) -> ShardedAr
 
 @operation(guarantee="device", moves="none")
 def empty(
-    shape: Any = None, dtype: Any = float, *, mesh: Mesh | None = None, placements: Placements = None, like: Any = None
+    shape: ShapeLike | None = None,
+    dtype: DTypeLike = float,
+    *,
+    mesh: Mesh | None = None,
+    placements: Placements = None,
+    like: ShardedArray | None = None,
 ) -> ShardedArray:
-    """Zeros, since values left to chance would differ between runs and replicas."""
+    """A new array for you to fill. It holds zeros, since values left to chance would differ between replicas.
+
+    Parameters
+    ----------
+    shape, dtype, mesh, placements, like
+        As in `spmd.zeros`.
+
+    Examples
+    --------
+    >>> x = spmd.empty(4)
+    >>> x[:2], x[2:] = 1, 2
+    >>> spmd.print(x)
+    [1. 1. 2. 2.]
+    """
     return zeros(shape, dtype, mesh=mesh, placements=placements, like=like)
 
 
 @operation(guarantee="device", moves="none")
 def zeros(
-    shape: Any = None, dtype: Any = float, *, mesh: Mesh | None = None, placements: Placements = None, like: Any = None
+    shape: ShapeLike | None = None,
+    dtype: DTypeLike = float,
+    *,
+    mesh: Mesh | None = None,
+    placements: Placements = None,
+    like: ShardedArray | None = None,
 ) -> ShardedArray:
+    """A new array of zeros. Each rank makes only its own block, and nothing is sent.
+
+    Parameters
+    ----------
+    shape
+        The lengths of the whole array. It may be left out with `like`.
+    dtype
+        The type of the elements. `like` does not set it.
+    mesh
+        The ranks that hold it. By default `spmd.Mesh()`.
+    placements
+        One for each mesh axis. By default mesh axis i shards array axis i.
+    like
+        A sharded array whose shape, mesh, placements and cuts it takes.
+
+    Examples
+    --------
+    >>> spmd.print(spmd.zeros((2, 3), int))
+    [[0 0 0]
+     [0 0 0]]
+    """
     mesh, layout = new_layout(shape, mesh, placements, like)
     block = backend_for(mesh.device).xp.zeros(layout.block_shape(mesh.rank), checked_dtype(dtype))
     return created(mesh, layout, block, text_token("zeros", block.dtype))
@@ -75,22 +124,56 @@ def zeros(
 
 @operation(guarantee="device", moves="none")
 def ones(
-    shape: Any = None, dtype: Any = float, *, mesh: Mesh | None = None, placements: Placements = None, like: Any = None
+    shape: ShapeLike | None = None,
+    dtype: DTypeLike = float,
+    *,
+    mesh: Mesh | None = None,
+    placements: Placements = None,
+    like: ShardedArray | None = None,
 ) -> ShardedArray:
+    """A new array of ones. Each rank makes only its own block, and nothing is sent.
+
+    Parameters
+    ----------
+    shape, dtype, mesh, placements, like
+        As in `spmd.zeros`.
+
+    Examples
+    --------
+    >>> spmd.print(spmd.ones((2, 3)))
+    [[1. 1. 1.]
+     [1. 1. 1.]]
+    """
     return full(shape, 1, checked_dtype(dtype), mesh=mesh, placements=placements, like=like)
 
 
 @operation(guarantee="device", moves="none")
 def full(
-    shape: Any = None,
-    fill_value: Any = None,
-    dtype: Any = None,
+    shape: ShapeLike | None = None,
+    fill_value: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
     *,
     mesh: Mesh | None = None,
     placements: Placements = None,
-    like: Any = None,
+    like: ShardedArray | None = None,
 ) -> ShardedArray:
-    """`fill_value` may be any array that broadcasts to `shape`, a sharded one too."""
+    """A new array that holds `fill_value`. Each rank makes only its own block.
+
+    Parameters
+    ----------
+    shape, mesh, placements, like
+        As in `spmd.zeros`.
+    fill_value
+        A number, or any array that broadcasts to `shape`, a sharded one too.
+    dtype
+        By default that of `fill_value`.
+
+    Examples
+    --------
+    >>> spmd.print(spmd.full((2, 3), [1.5, 2.5, 3.5]))
+    [[1.5 2.5 3.5]
+     [1.5 2.5 3.5]]
+    """
     if fill_value is None:
         raise TypeError("full needs a fill_value")
     value = as_operand(fill_value)
@@ -103,50 +186,125 @@ def full(
 
 
 def _like(
-    create: Callable[..., ShardedArray],
-    a: ShardedArray,
-    dtype: DTypeLike | None,
-    order: str,
-    shape: ShapeLike | None,
-    **options: ArrayLike,
+    create: Callable[..., ShardedArray], a: ShardedArray, dtype: DTypeLike | None, order: str, shape: ShapeLike | None
 ) -> ShardedArray:
     dtype, form = a.dtype if dtype is None else dtype, form_of(a)
     shape, layout = a.shape if shape is None else checked_shape(shape), form.layout.resolved()
     if shape == a.shape:
-        result = create(dtype=dtype, like=a, **options)
+        result = create(dtype=dtype, like=a)
     else:
         placements = (layout if len(shape) == a.ndim else along_longest_axis(layout, shape)).placements
-        result = create(shape, dtype=dtype, mesh=a.mesh, placements=placements, **options)
+        result = create(shape, dtype=dtype, mesh=a.mesh, placements=placements)
     in_memory = order_of_a_copy(form if len(shape) == a.ndim else form_of(result), order)
     return in_order(result, in_memory) if in_memory else result
 
 
 @operation(np.empty_like, guarantee="device", moves="none")
 def empty_like(
-    a: ShardedArray, dtype: Any = None, order: str = "K", subok: bool = True, shape: Any = None
+    a: ShardedArray,
+    dtype: DTypeLike | None = None,
+    order: str = "K",
+    subok: bool = True,
+    shape: ShapeLike | None = None,
 ) -> ShardedArray:
+    """A new array on the mesh of `a`, for you to fill. It holds zeros, and with the same shape has the same layout.
+
+    Parameters
+    ----------
+    a, dtype, order, shape
+        As in `numpy.empty_like`.
+    subok
+        Has no effect.
+
+    Examples
+    --------
+    >>> x = np.empty_like(spmd.distribute([3.0, 1.0, 4.0, 1.0, 5.0]))
+    >>> x[:2], x[2:] = 1, 2
+    >>> spmd.print(x)
+    [1. 1. 2. 2. 2.]
+    """
     return _like(empty, a, dtype, order, shape)
 
 
 @operation(np.zeros_like, guarantee="device", moves="none")
 def zeros_like(
-    a: ShardedArray, dtype: Any = None, order: str = "K", subok: bool = True, shape: Any = None
+    a: ShardedArray,
+    dtype: DTypeLike | None = None,
+    order: str = "K",
+    subok: bool = True,
+    shape: ShapeLike | None = None,
 ) -> ShardedArray:
+    """Zeros on the mesh of `a`, and with the same shape in its layout. Nothing is sent.
+
+    Parameters
+    ----------
+    a, dtype, order, shape
+        As in `numpy.zeros_like`.
+    subok
+        Has no effect.
+
+    Examples
+    --------
+    >>> spmd.print(np.zeros_like(spmd.distribute([[3.0, 1.0, 4.0], [1.0, 5.0, 9.0]]), int))
+    [[0 0 0]
+     [0 0 0]]
+    """
     return _like(zeros, a, dtype, order, shape)
 
 
 @operation(np.ones_like, guarantee="device", moves="none")
 def ones_like(
-    a: ShardedArray, dtype: Any = None, order: str = "K", subok: bool = True, shape: Any = None
+    a: ShardedArray,
+    dtype: DTypeLike | None = None,
+    order: str = "K",
+    subok: bool = True,
+    shape: ShapeLike | None = None,
 ) -> ShardedArray:
+    """Ones on the mesh of `a`, and with the same shape in its layout. Nothing is sent.
+
+    Parameters
+    ----------
+    a, dtype, order, shape
+        As in `numpy.ones_like`.
+    subok
+        Has no effect.
+
+    Examples
+    --------
+    >>> spmd.print(np.ones_like(spmd.distribute([[3.0, 1.0, 4.0], [1.0, 5.0, 9.0]]), shape=4))
+    [1. 1. 1. 1.]
+    """
     return _like(ones, a, dtype, order, shape)
 
 
 @operation(np.full_like, guarantee="device", moves="none")
 def full_like(
-    a: ShardedArray, fill_value: Any, dtype: Any = None, order: str = "K", subok: bool = True, shape: Any = None
+    a: ShardedArray,
+    fill_value: ArrayLike,
+    dtype: DTypeLike | None = None,
+    order: str = "K",
+    subok: bool = True,
+    shape: ShapeLike | None = None,
 ) -> ShardedArray:
-    return _like(full, a, dtype, order, shape, fill_value=fill_value)
+    """An array of `fill_value` on the mesh of `a`, and with the same shape in its layout.
+
+    Parameters
+    ----------
+    a, dtype, order, shape
+        As in `numpy.full_like`.
+    fill_value
+        A number, or any array that broadcasts to the shape, a sharded one too.
+    subok
+        Has no effect.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([[3.0, 1.0, 4.0], [1.0, 5.0, 9.0]])
+    >>> spmd.print(np.full_like(x, x[0]))
+    [[3. 1. 4.]
+     [3. 1. 4.]]
+    """
+    return _like(partial(full, fill_value=fill_value), a, dtype, order, shape)
 
 
 def _own_indices(layout: Layout, mesh: Mesh) -> np.ndarray:
@@ -154,7 +312,7 @@ def _own_indices(layout: Layout, mesh: Mesh) -> np.ndarray:
     return np.arange(own.start, own.stop)
 
 
-def _length_and_second(start: Any, stop: Any, step: Any) -> tuple[int, Any]:
+def _length_and_second(start: Real, stop: Real, step: Real) -> tuple[int, Real]:
     """Of an `arange`, in the arguments' own arithmetic as in NumPy, so NumPy's integers may wrap."""
     try:
         span = stop - start
@@ -171,15 +329,29 @@ def _length_and_second(start: Any, stop: Any, step: Any) -> tuple[int, Any]:
 
 @operation(guarantee="device", moves="none")
 def arange(
-    start: Any,
-    stop: Any = None,
-    step: Any = 1,
-    dtype: Any = None,
+    start: Real,
+    stop: Real | None = None,
+    step: Real | None = 1,
+    dtype: DTypeLike | None = None,
     *,
     mesh: Mesh | None = None,
     placements: Placements = None,
-    like: Any = None,
+    like: ShardedArray | None = None,
 ) -> ShardedArray:
+    """Values a `step` apart, with NumPy's bits. Each rank computes only its own, and nothing is sent.
+
+    Parameters
+    ----------
+    start, stop, step, dtype
+        As in `numpy.arange`.
+    mesh, placements, like
+        As in `spmd.zeros`.
+
+    Examples
+    --------
+    >>> spmd.print(spmd.arange(1, 2, 0.2))
+    [1.  1.2 1.4 1.6 1.8]
+    """
     if stop is None:
         start, stop = 0, start
     if step is None:
@@ -202,20 +374,61 @@ def arange(
     return created(mesh, layout, backend_for(mesh.device).adopt(block), lineage)
 
 
+@overload
+def linspace(
+    start: complex | np.number,
+    stop: complex | np.number,
+    num: int = ...,
+    endpoint: bool = ...,
+    retstep: Literal[False] = ...,
+    dtype: DTypeLike | None = ...,
+    *,
+    mesh: Mesh | None = ...,
+    placements: Placements = ...,
+    like: ShardedArray | None = ...,
+) -> ShardedArray: ...
+@overload
+def linspace(
+    start: complex | np.number,
+    stop: complex | np.number,
+    num: int = ...,
+    endpoint: bool = ...,
+    *,
+    retstep: Literal[True],
+    dtype: DTypeLike | None = ...,
+    mesh: Mesh | None = ...,
+    placements: Placements = ...,
+    like: ShardedArray | None = ...,
+) -> tuple[ShardedArray, complex | np.number]: ...
 @operation(guarantee="device", moves="none")
 def linspace(
-    start: Any,
-    stop: Any,
+    start: complex | np.number,
+    stop: complex | np.number,
     num: int = 50,
     endpoint: bool = True,
     retstep: bool = False,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     *,
     mesh: Mesh | None = None,
     placements: Placements = None,
-    like: Any = None,
-) -> Any:
-    """For scalar ends."""
+    like: ShardedArray | None = None,
+) -> ShardedArray | tuple[ShardedArray, complex | np.number]:
+    """`num` evenly spaced values, with NumPy's bits. Each rank computes only its own, and nothing is sent.
+
+    Parameters
+    ----------
+    start, stop
+        The ends, which must be scalars.
+    num, endpoint, retstep, dtype
+        As in `numpy.linspace`.
+    mesh, placements, like
+        As in `spmd.zeros`.
+
+    Examples
+    --------
+    >>> spmd.print(spmd.linspace(0, 1, 6))
+    [0.  0.2 0.4 0.6 0.8 1. ]
+    """
     refuse_masked([start, stop])
     if np.ndim(start) or np.ndim(stop):
         raise TypeError("linspace takes scalar ends: broadcast the result against an array instead")

@@ -45,6 +45,20 @@ def astype(
     subok: bool = True,
     copy: bool = True,
 ) -> ShardedArray:
+    """The values as another dtype, in the same layout. A float that an integer cannot hold converts as on x86.
+
+    Parameters
+    ----------
+    x, dtype, order, casting, copy
+        As in `numpy.ndarray.astype`.
+    subok
+        Has no effect.
+
+    Examples
+    --------
+    >>> spmd.print(spmd.distribute([0.5, 1.5, -2.5]).astype(np.int32))
+    [ 0  1 -2]
+    """
     dtype = checked_dtype(dtype)
     if casting != "unsafe" and not np.can_cast(x.dtype, dtype, casting):
         raise TypeError(f"cannot cast from {x.dtype} to {dtype} according to the rule {casting!r}")
@@ -62,12 +76,43 @@ def _has_order(form: Form, order: str) -> bool:
 
 @operation(np.copy, runs=_CAST)
 def copy(a: ShardedArray, order: str = "K", subok: bool = False) -> ShardedArray:
+    """A new array with the same values and layout.
+
+    Parameters
+    ----------
+    a, order
+        As in `numpy.copy`.
+    subok
+        Has no effect.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([3.0, 1.0, 4.0, 1.0, 5.0])
+    >>> y = np.copy(x)
+    >>> x[0] = 0
+    >>> spmd.print(x, y)
+    [0. 1. 4. 1. 5.] [3. 1. 4. 1. 5.]
+    """
     return apply(_CAST, (a.dtype, order), a)
 
 
 @array_method("copy")
 def _copy(self: ShardedArray, order: str = "C") -> ShardedArray:
-    """A new array with the same values and layout."""
+    """A new array with the same values and layout.
+
+    Parameters
+    ----------
+    order
+        As in `numpy.ndarray.copy`.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([3.0, 1.0, 4.0, 1.0, 5.0])
+    >>> y = x[:2].copy()
+    >>> y += 1
+    >>> spmd.print(x, y)
+    [3. 1. 4. 1. 5.] [4. 2.]
+    """
     return copy(self, order)
 
 
@@ -83,14 +128,26 @@ def _deep_copy(self: ShardedArray, memo: dict[int, object]) -> ShardedArray:
 
 @array_method("conjugate")
 def _conjugate(self: ShardedArray) -> ShardedArray:
-    """The complex conjugates."""
+    """The complex conjugates, in the same layout.
+
+    Examples
+    --------
+    >>> spmd.print(spmd.distribute([1 + 2j, 3 - 4j, 5j]).conjugate())
+    [1.-2.j 3.+4.j 0.-5.j]
+    """
     # The ufunc has no loop for bool, and would give int8.
     return copy(self) if self.dtype.kind == "b" else ufunc_(np.conjugate, self)
 
 
 @array_method("conj")
 def _conj(self: ShardedArray) -> ShardedArray:
-    """The complex conjugates."""
+    """The complex conjugates, in the same layout.
+
+    Examples
+    --------
+    >>> spmd.print(spmd.distribute([1 + 2j, 3 - 4j, 5j]).conj())
+    [1.-2.j 3.+4.j 0.-5.j]
+    """
     return _conjugate(self)
 
 
@@ -120,6 +177,19 @@ _WHERE = Map("where", _choosing, guarantee="device")
 
 @operation(np.where, runs=_WHERE)
 def where(condition: ArrayLike, x: ArrayLike = _UNSET, y: ArrayLike = _UNSET) -> ShardedArray:
+    """The elements of `x` where `condition` holds, and those of `y` elsewhere.
+
+    Parameters
+    ----------
+    condition, x, y
+        As in `numpy.where`. Any but one of them may be plain. With `condition` alone this is `nonzero`.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([3.0, -1.0, 4.0, -1.0])
+    >>> spmd.print(np.where(x > 0, x, 0))
+    [3. 0. 4. 0.]
+    """
     if x is _UNSET:
         return condition.nonzero()
     if y is _UNSET:
@@ -131,8 +201,27 @@ _CLIP = Map("clip", lambda site, dtype: Local(clipping(dtype, site.backend), [dt
 
 
 @operation(np.clip, runs=_CLIP, method="clip")
-def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None) -> Any:
-    """`minimum(maximum(a, low), high)`."""
+def clip(
+    a: ArrayLike,
+    a_min: ArrayLike | None = None,
+    a_max: ArrayLike | None = None,
+    out: ShardedArray | None = None,
+    *,
+    min: ArrayLike | None = None,
+    max: ArrayLike | None = None,
+) -> ShardedArray:
+    """`minimum(maximum(a, low), high)`, in which -0 lies below +0.
+
+    Parameters
+    ----------
+    a, a_min, a_max, out, min, max
+        As in `numpy.clip`.
+
+    Examples
+    --------
+    >>> spmd.print(np.clip(spmd.distribute([3.0, 1.0, 4.0, 1.0, 5.0]), 2, 4))
+    [3. 2. 4. 2. 4.]
+    """
     low, high = a_min if min is None else min, a_max if max is None else max
     # Unlike the bounds, a Python number that is clipped counts as an array.
     result = as_operand(np.asarray(a) if isinstance(a, int | float | complex) else a)
@@ -154,8 +243,19 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: 
 
 
 @operation(np.round, np.around, guarantee="device", method="round")
-def round_(a: ShardedArray, decimals: int = 0, out: Any = None) -> ShardedArray:
-    """NumPy's formula: `rint(a * 10**decimals) / 10**decimals`."""
+def round_(a: ShardedArray, decimals: int = 0, out: ShardedArray | None = None) -> ShardedArray:
+    """Rounds by NumPy's formula, `rint(a * 10**decimals) / 10**decimals`. Complex values are refused.
+
+    Parameters
+    ----------
+    a, decimals, out
+        As in `numpy.round`.
+
+    Examples
+    --------
+    >>> spmd.print(np.round(spmd.distribute([0.25, 1.26, -3.14]), 1))
+    [ 0.2  1.3 -3.1]
+    """
     if a.dtype.kind == "c":
         raise unsupported("numpy.round of complex values", "round `x.real` and `x.imag`")
     if a.dtype.kind in "iu" and decimals >= 0:
@@ -163,33 +263,63 @@ def round_(a: ShardedArray, decimals: int = 0, out: Any = None) -> ShardedArray:
     dtype = np.empty(0, a.dtype).round(decimals).dtype
     # By steps, as in NumPy: past 1e22 that is not `10.0 ** n`. It is Inf from 1e309 on.
     scale = prod(repeat(10.0, min(abs(decimals), 309)))
-    rounded: Any
     if decimals > 0:
-        rounded = np.rint(a * scale) / scale
+        rounded = ufunc_(np.rint, a * scale) / scale
     elif decimals < 0:
-        rounded = np.rint(a / scale) * scale
+        rounded = ufunc_(np.rint, a / scale) * scale
     else:
-        rounded = np.rint(a)
+        rounded = ufunc_(np.rint, a)
     return written_to(out, rounded.astype(dtype, copy=False), "same_kind")
 
 
 @operation(np.nan_to_num, guarantee="device")
 def nan_to_num(
-    x: ShardedArray, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+    x: ShardedArray,
+    copy: bool = True,
+    nan: ArrayLike = 0.0,
+    posinf: ArrayLike | None = None,
+    neginf: ArrayLike | None = None,
 ) -> ShardedArray:
-    x = np.copy(x) if copy else x
+    """Replaces NaN and the infinities with numbers, in the same layout.
+
+    Parameters
+    ----------
+    x, copy, nan, posinf, neginf
+        As in `numpy.nan_to_num`.
+
+    Examples
+    --------
+    >>> spmd.print(np.nan_to_num(spmd.distribute([1.0, np.nan, np.inf]), posinf=9))
+    [1. 0. 9.]
+    """
+    x = x.copy("K") if copy else x
     if x.dtype.kind not in "fc":
         return x
     for part in [x.real, x.imag] if x.dtype.kind == "c" else [x]:
         limits = np.finfo(part.dtype)
-        found = np.isnan(part), part == np.inf, part == -np.inf
+        found = ufunc_(np.isnan, part), part == np.inf, part == -np.inf
         for mask, value, default in zip(found, (nan, posinf, neginf), (0.0, limits.max, limits.min)):
             copyto(part, default if value is None else value, where=mask)
     return x
 
 
 @operation(np.isclose, guarantee="device")
-def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> ShardedArray:
+def isclose(
+    a: ArrayLike, b: ArrayLike, rtol: ArrayLike = 1e-5, atol: ArrayLike = 1e-8, equal_nan: bool = False
+) -> ShardedArray:
+    """Whether `abs(a - b) <= atol + rtol * abs(b)`, for each pair of elements.
+
+    Parameters
+    ----------
+    a, b, rtol, atol, equal_nan
+        As in `numpy.isclose`.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([1e-9, 1e-3, 1.0])
+    >>> spmd.print(np.isclose(x, x + 1e-7))
+    [False False  True]
+    """
     a, b = as_operand(a), as_operand(b)
     b = b.astype(np.result_type(b.dtype, 1.0), copy=False) if hasattr(b, "dtype") else b * 1.0
     with np.errstate(invalid="ignore"):
@@ -198,12 +328,40 @@ def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool 
 
 
 @operation(np.allclose, guarantee="device", waits=True)
-def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> bool:
+def allclose(
+    a: ArrayLike, b: ArrayLike, rtol: ArrayLike = 1e-5, atol: ArrayLike = 1e-8, equal_nan: bool = False
+) -> bool:
+    """Whether all pairs of elements are close, as one Python bool that every rank gets.
+
+    Parameters
+    ----------
+    a, b, rtol, atol, equal_nan
+        As in `numpy.allclose`.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([3.0, 1.0, 4.0, 1.0, 5.0])
+    >>> spmd.print(np.allclose(x, x + 1e-9), np.allclose(x, x + 1))
+    True False
+    """
     return bool(isclose(a, b, rtol, atol, equal_nan).all())
 
 
 @operation(np.array_equal, guarantee="device", waits=True)
-def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
+def array_equal(a1: ArrayLike, a2: ArrayLike, equal_nan: bool = False) -> bool:
+    """Whether shapes and values are equal, whatever the layouts, as one Python bool that every rank gets.
+
+    Parameters
+    ----------
+    a1, a2, equal_nan
+        As in `numpy.array_equal`.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([1.0, np.nan, 3.0])
+    >>> spmd.print(np.array_equal(x, x), np.array_equal(x, x, equal_nan=True))
+    False True
+    """
     a1, a2 = all_sharded(a1, a2)
     if a1.shape != a2.shape:
         return False

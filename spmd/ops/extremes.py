@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from math import prod
-from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -12,6 +11,7 @@ from ..core.advice import unsupported
 from ..core.array import ShardedArray
 from ..core.forms import Form
 from ..core.operands import as_element, form_of
+from ..core.types import ArrayLike, AxisLike, Scalar
 from ..engine.maps import Local, Map
 from ..engine.plans import Site, apply
 from ..engine.reduces import Contract, Reduce, Reduction, Together, checked_axes, over_axes
@@ -24,7 +24,10 @@ from ..kernels.reduce.extremes import Extreme, arg_extreme
 from ..kernels.reduce.reducer import Reducer
 from ..rules import Layout
 from .axes import from_parts
+from .creation import full_like
+from .elementwise import where as choose
 from .reductions import with_mask
+from .ufuncs import ufunc_
 from .writing import written_to
 
 
@@ -42,21 +45,21 @@ _EXTREMES = {"max": _finding("max"), "min": _finding("min")}
 
 def _complex_extreme(op: str, a: ShardedArray, axes: Axes, keepdims: bool) -> ShardedArray:
     """By the real part, then the imaginary one."""
-    has_nan = np.isnan(a)
-    real = np.where(has_nan, np.nan, a.real)
+    has_nan = ufunc_(np.isnan, a)
+    real = choose(has_nan, np.nan, a.real)
     is_best = (real == _extreme(op, real, axes, None, True)) | has_nan
-    imag = np.where(is_best, np.where(has_nan, np.nan, a.imag), -np.inf if op == "max" else np.inf)
+    imag = choose(is_best, choose(has_nan, np.nan, a.imag), -np.inf if op == "max" else np.inf)
     return from_parts(_extreme(op, real, axes, None, keepdims), _extreme(op, imag, axes, None, keepdims))
 
 
 def _extreme(
     op: str,
-    a: Any,
-    axis: Any,
-    out: Any,
+    a: ArrayLike,
+    axis: AxisLike,
+    out: ShardedArray | None,
     keepdims: bool,
-    initial: Any = None,
-    where: Any = True,
+    initial: Scalar | None = None,
+    where: ArrayLike = True,
     skips_nan: bool = False,
 ) -> ShardedArray:
     a, mask = with_mask(a, where)
@@ -73,44 +76,128 @@ def _extreme(
     if initial is not None:
         initial = as_element(initial, a.dtype)
     if mask is not True:
-        a = np.where(mask, a, initial)
-    result: Any = apply(_EXTREMES[op], (axes, bool(keepdims), skips_nan), a)
+        a = choose(mask, a, initial)
+    result = apply(_EXTREMES[op], (axes, bool(keepdims), skips_nan), a)
     if initial is not None:
         better = getattr(np, f"f{op}" if skips_nan else f"{op}imum")
-        result = np.full_like(result, initial) if is_empty else better(result, initial)
+        result = full_like(result, initial) if is_empty else better(result, initial)
     return result if out is None else written_to(out, result)
 
 
 @operation(np.max, np.amax, (np.maximum, "reduce"), runs=_EXTREMES["max"], method="max")
 def max_(
-    a: Any, axis: Any = None, out: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
-) -> Any:
+    a: ArrayLike,
+    axis: AxisLike = None,
+    out: ShardedArray | None = None,
+    keepdims: bool = False,
+    initial: Scalar | None = None,
+    where: ArrayLike = True,
+) -> ShardedArray:
+    """The largest elements. Any NaN gives NaN, and +0 counts as larger than -0.
+
+    Parameters
+    ----------
+    a, axis, out, keepdims, initial, where
+        As in `numpy.max`.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([[3.0, 1.0, 4.0], [1.0, 5.0, 9.0]])
+    >>> spmd.print(x.max(), np.max(x, axis=0))
+    9.0 [3. 5. 9.]
+    """
     return _extreme("max", a, axis, out, keepdims, initial, where)
 
 
 @operation(np.min, np.amin, (np.minimum, "reduce"), runs=_EXTREMES["min"], method="min")
 def min_(
-    a: Any, axis: Any = None, out: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
-) -> Any:
+    a: ArrayLike,
+    axis: AxisLike = None,
+    out: ShardedArray | None = None,
+    keepdims: bool = False,
+    initial: Scalar | None = None,
+    where: ArrayLike = True,
+) -> ShardedArray:
+    """The smallest elements. Any NaN gives NaN, and -0 counts as smaller than +0.
+
+    Parameters
+    ----------
+    a, axis, out, keepdims, initial, where
+        As in `numpy.min`.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([[3.0, 1.0, 4.0], [1.0, 5.0, 9.0]])
+    >>> spmd.print(x.min(), np.min(x, axis=0))
+    1.0 [1. 1. 4.]
+    """
     return _extreme("min", a, axis, out, keepdims, initial, where)
 
 
 @operation(np.nanmax, (np.fmax, "reduce"), runs=_EXTREMES["max"])
 def nanmax(
-    a: Any, axis: Any = None, out: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
-) -> Any:
+    a: ArrayLike,
+    axis: AxisLike = None,
+    out: ShardedArray | None = None,
+    keepdims: bool = False,
+    initial: Scalar | None = None,
+    where: ArrayLike = True,
+) -> ShardedArray:
+    """The largest elements that are not NaN. Where there are none it gives NaN, with no warning.
+
+    Parameters
+    ----------
+    a, axis, out, keepdims, initial, where
+        As in `numpy.nanmax`.
+
+    Examples
+    --------
+    >>> spmd.print(np.nanmax(spmd.distribute([[3.0, np.nan, 4.0], [1.0, 5.0, np.nan]]), axis=1))
+    [4. 5.]
+    """
     return _extreme("max", a, axis, out, keepdims, initial, where, skips_nan=True)
 
 
 @operation(np.nanmin, (np.fmin, "reduce"), runs=_EXTREMES["min"])
 def nanmin(
-    a: Any, axis: Any = None, out: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
-) -> Any:
+    a: ArrayLike,
+    axis: AxisLike = None,
+    out: ShardedArray | None = None,
+    keepdims: bool = False,
+    initial: Scalar | None = None,
+    where: ArrayLike = True,
+) -> ShardedArray:
+    """The smallest elements that are not NaN. Where there are none it gives NaN, with no warning.
+
+    Parameters
+    ----------
+    a, axis, out, keepdims, initial, where
+        As in `numpy.nanmin`.
+
+    Examples
+    --------
+    >>> spmd.print(np.nanmin(spmd.distribute([[3.0, np.nan, 4.0], [1.0, 5.0, np.nan]]), axis=1))
+    [3. 1.]
+    """
     return _extreme("min", a, axis, out, keepdims, initial, where, skips_nan=True)
 
 
 @operation(np.ptp, guarantee="device")
-def ptp(a: ShardedArray, axis: Any = None, out: Any = None, keepdims: bool = False) -> ShardedArray:
+def ptp(
+    a: ShardedArray, axis: AxisLike = None, out: ShardedArray | None = None, keepdims: bool = False
+) -> ShardedArray:
+    """The largest elements minus the smallest.
+
+    Parameters
+    ----------
+    a, axis, out, keepdims
+        As in `numpy.ptp`.
+
+    Examples
+    --------
+    >>> spmd.print(np.ptp(spmd.distribute([[3.0, 1.0, 4.0], [1.0, 5.0, 9.0]]), axis=1))
+    [3. 8.]
+    """
     return written_to(out, max_(a, axis, None, keepdims) - min_(a, axis, None, keepdims))
 
 
@@ -179,33 +266,91 @@ def _arg_extreme(op: str, a: ShardedArray, axis: int | None, out: ShardedArray |
         return written_to(out, apply(_LOCATE, (axes, bool(keepdims), op == "max"), a))
     indices, values = apply(_NOMINATE, (axes, op == "max"), a)
     is_best = (values == _extreme(op, values, axes, None, True)) | (values != values)
-    return _extreme("min", np.where(is_best, indices, a.size), axes, out, keepdims)
+    return _extreme("min", choose(is_best, indices, a.size), axes, out, keepdims)
 
 
 @operation(np.argmax, guarantee="device", method="argmax")
-def argmax(a: ShardedArray, axis: Any = None, out: Any = None, *, keepdims: bool = False) -> ShardedArray:
+def argmax(
+    a: ShardedArray, axis: int | None = None, out: ShardedArray | None = None, *, keepdims: bool = False
+) -> ShardedArray:
+    """The index in the whole array of the first maximum, or of the first NaN.
+
+    Parameters
+    ----------
+    a, axis, out, keepdims
+        As in `numpy.argmax`.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([[3.0, 1.0, 4.0], [1.0, 5.0, 9.0]])
+    >>> spmd.print(x.argmax(), np.argmax(x, axis=0))
+    5 [0 1 1]
+    """
     return _arg_extreme("max", a, axis, out, keepdims)
 
 
 @operation(np.argmin, guarantee="device", method="argmin")
-def argmin(a: ShardedArray, axis: Any = None, out: Any = None, *, keepdims: bool = False) -> ShardedArray:
+def argmin(
+    a: ShardedArray, axis: int | None = None, out: ShardedArray | None = None, *, keepdims: bool = False
+) -> ShardedArray:
+    """The index in the whole array of the first minimum, or of the first NaN.
+
+    Parameters
+    ----------
+    a, axis, out, keepdims
+        As in `numpy.argmin`.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([[3.0, 1.0, 4.0], [1.0, 5.0, 9.0]])
+    >>> spmd.print(x.argmin(), np.argmin(x, axis=0))
+    1 [1 0 0]
+    """
     return _arg_extreme("min", a, axis, out, keepdims)
 
 
-def _without_nan(a: ShardedArray, axis: Any, worst: float) -> Any:
+def _without_nan(a: ShardedArray, axis: int | None, worst: float) -> ShardedArray:
     if a.dtype.kind not in "fc" or not a.size:
         return a
-    is_nan: Any = np.isnan(a)
+    is_nan = ufunc_(np.isnan, a)
     if is_nan.all(axis).any():
         raise ValueError("All-NaN slice encountered")
-    return np.where(is_nan, worst, a)
+    return choose(is_nan, worst, a)
 
 
 @operation(np.nanargmax, guarantee="device", waits=True)
-def nanargmax(a: ShardedArray, axis: Any = None, out: Any = None, *, keepdims: bool = False) -> ShardedArray:
+def nanargmax(
+    a: ShardedArray, axis: int | None = None, out: ShardedArray | None = None, *, keepdims: bool = False
+) -> ShardedArray:
+    """The index in the whole array of the first maximum, leaving out NaN. A slice of only NaN raises on all ranks.
+
+    Parameters
+    ----------
+    a, axis, out, keepdims
+        As in `numpy.nanargmax`.
+
+    Examples
+    --------
+    >>> spmd.print(np.nanargmax(spmd.distribute([[3.0, np.nan, 4.0], [1.0, 5.0, np.nan]]), axis=1))
+    [2 1]
+    """
     return _arg_extreme("max", _without_nan(a, axis, -np.inf), axis, out, keepdims)
 
 
 @operation(np.nanargmin, guarantee="device", waits=True)
-def nanargmin(a: ShardedArray, axis: Any = None, out: Any = None, *, keepdims: bool = False) -> ShardedArray:
+def nanargmin(
+    a: ShardedArray, axis: int | None = None, out: ShardedArray | None = None, *, keepdims: bool = False
+) -> ShardedArray:
+    """The index in the whole array of the first minimum, leaving out NaN. A slice of only NaN raises on all ranks.
+
+    Parameters
+    ----------
+    a, axis, out, keepdims
+        As in `numpy.nanargmin`.
+
+    Examples
+    --------
+    >>> spmd.print(np.nanargmin(spmd.distribute([[3.0, np.nan, 4.0], [1.0, 5.0, np.nan]]), axis=0))
+    [1 1 0]
+    """
     return _arg_extreme("min", _without_nan(a, axis, np.inf), axis, out, keepdims)

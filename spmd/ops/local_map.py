@@ -11,6 +11,7 @@ from ..core.array import ShardedArray
 from ..core.guarantees import Guarantee
 from ..core.operands import Opaque, as_operand, from_block, lineage_of, mesh_of
 from ..core.read_only import is_only_in, protected
+from ..core.types import ArrayLike
 from ..engine.maps import Local, Map
 from ..engine.plans import Site, apply
 from ..engine.specs import operation
@@ -51,27 +52,45 @@ _USERS_FUNCTION = Map(
 
 @operation(runs=_USERS_FUNCTION)
 def local_map(
-    fn: Callable[..., Any],
-    *arrays: Any,
+    fn: Callable[..., object],
+    *arrays: ArrayLike,
     rule: str | Rule | None = None,
     guarantee: Guarantee = "layout",
-    halo: Any = None,
+    halo: shifting.PadWidth | None = None,
     mode: str = "wrap",
 ) -> Any:
     """Calls `fn` on each rank's blocks, and joins the block or blocks that it returns.
 
     No write by `fn` reaches an operand, and a returned block that anything else still holds is copied.
 
-    `rule`, by default elementwise, says how axes map, as in `"ij->ij whole(j)"`. An output letter that no input
-    has is an axis that `fn` makes. Under a reduction such as `"ij->j max(i)"`, the blocks are the pieces of a
-    `Partial`. `guarantee` is what `fn` promises. With `halo` widths, each sharded operand comes with its borders.
+    Parameters
+    ----------
+    fn
+        Takes a NumPy or CuPy block for each operand, and returns a block or a tuple of them.
+    *arrays
+        The operands. At least one is sharded.
+    rule
+        How the axes map, as in `"ij->ij whole(j)"`. By default elementwise. An output letter that no input has is an
+        axis that `fn` makes. Under a reduction such as `"ij->j max(i)"`, the blocks are the pieces of a `Partial`.
+    guarantee
+        What `fn` promises: `"run"`, `"layout"` or `"device"`.
+    halo, mode
+        With `halo` widths, each sharded operand comes with its borders, as from `spmd.halo`.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([[3.0, 1.0, 4.0], [1.0, 5.0, 9.0]])
+    >>> spmd.print(spmd.local_map(np.sort, x, rule="ij->ij whole(j)"))
+    [[1. 3. 4.]
+     [1. 5. 9.]]
     """
     mesh, operands = mesh_of(arrays), [as_operand(each) for each in arrays]
 
     def as_given(site: Site, index: int, block: Array) -> Array:
-        if halo is None or type(operands[index]) is not ShardedArray:
+        operand = operands[index]
+        if halo is None or type(operand) is not ShardedArray:
             return protected(block)
-        placed = from_block(mesh, site.layouts[index + 1], block, lineage_of(operands[index]))
+        placed = from_block(mesh, site.layouts[index + 1], block, lineage_of(operand))
         return shifting.halo(placed, halo, mode)
 
     def call(site: Site, blocks: Sequence[Array]) -> Array | tuple[Array, ...]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from math import prod
-from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -13,7 +13,7 @@ from ..core.advice import unsupported
 from ..core.array import ShardedArray
 from ..core.forms import Form
 from ..core.operands import all_sharded, form_of, in_order
-from ..core.types import ArrayLike, DTypeLike
+from ..core.types import ArrayLike, AxisLike, DTypeLike
 from ..engine.plans import Site, apply
 from ..engine.reduces import Contract, Reduction, Together, checked_axes
 from ..engine.specs import operation
@@ -32,6 +32,7 @@ from .axes import expand_dims, from_parts, moveaxis, parts_of, squeeze
 from .reductions import mean_dtype, sum_
 from .shaping import flattened, reshaped
 from .summing import exact_sum, sum_of
+from .ufuncs import ufunc_
 from .writing import written_to
 
 _PRODUCTS, _SQUARES = sum_of("dot", terms.products), sum_of("norm", terms.squares)
@@ -53,7 +54,7 @@ def contract(
 ) -> ShardedArray:
     """The sum of `a * b`, or of `conj(a) * b`, over axes of their common shape."""
     if dtype.kind in "biu":
-        return sum_(np.multiply(a, b, dtype=dtype), axes, dtype, keepdims=keepdims)
+        return sum_(ufunc_(np.multiply, a, b, dtype=dtype), axes, dtype, keepdims=keepdims)
     if dtype.kind == "f":
         return exact_sum(_PRODUCTS, dtype, dtype, axes, keepdims, a, b)
     real = np.finfo(dtype).dtype
@@ -64,7 +65,7 @@ def _into(out: ShardedArray | None, product: ShardedArray) -> ShardedArray:
     return written_to(out, product, "same_kind")
 
 
-def _operands(a: Any, b: Any, dtype: Any) -> tuple[ShardedArray, ShardedArray, np.dtype]:
+def _operands(a: ArrayLike, b: ArrayLike, dtype: DTypeLike | None) -> tuple[ShardedArray, ShardedArray, np.dtype]:
     if type(a) is not type(b) or type(a) is not ShardedArray:
         a, b = all_sharded(a, b)
     if dtype is None:
@@ -86,8 +87,27 @@ def _dot_of_last_axes(a: ShardedArray, b: ShardedArray, dtype: np.dtype, conjuga
 
 @operation(np.vecdot, np.linalg.vecdot, runs=_PRODUCTS)
 def vecdot(
-    x1: Any, x2: Any, *, axis: int = -1, out: Any = None, dtype: Any = None, keepdims: bool = False
+    x1: ArrayLike,
+    x2: ArrayLike,
+    *,
+    axis: int = -1,
+    out: ShardedArray | None = None,
+    dtype: DTypeLike | None = None,
+    keepdims: bool = False,
 ) -> ShardedArray:
+    """Dot products along an axis, with `x1` conjugated. Each is exact and rounded once.
+
+    Parameters
+    ----------
+    x1, x2, axis, out, dtype, keepdims
+        As in `numpy.vecdot`.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([[3.0, 1.0, 4.0], [1.0, 5.0, 9.0]])
+    >>> spmd.print(np.vecdot(x, x))
+    [ 26. 107.]
+    """
     a, b, dtype = _operands(x1, x2, dtype)
     a, b = (moveaxis(each, axis, -1) if axis != -1 else each for each in (a, b))
     _check_depths("vecdot", a, b, -1)
@@ -96,7 +116,20 @@ def vecdot(
 
 
 @operation(np.vdot, runs=_PRODUCTS)
-def vdot(a: Any, b: Any) -> ShardedArray:
+def vdot(a: ArrayLike, b: ArrayLike) -> ShardedArray:
+    """The dot product of all elements, with `a` conjugated. It is exact and rounded once.
+
+    Parameters
+    ----------
+    a, b
+        As in `numpy.vdot`.
+
+    Examples
+    --------
+    >>> z = spmd.distribute([1 + 2j, 3 - 4j, 5j])
+    >>> spmd.print(np.vdot(z, spmd.distribute([1.0, 2.0, 3.0])))
+    (7-9j)
+    """
     a, b, dtype = _operands(a, b, None)
     if a.size != b.size:
         raise ValueError(f"vdot needs operands of one size, not of shapes {a.shape} and {b.shape}")
@@ -172,6 +205,20 @@ _MATMUL = Contract(
 def matmul(
     x1: ArrayLike, x2: ArrayLike, *, out: ShardedArray | None = None, dtype: DTypeLike | None = None
 ) -> ShardedArray:
+    """The matrix product, `x1 @ x2`. Each entry is the exact sum of exact products, rounded once.
+
+    Parameters
+    ----------
+    x1, x2, out, dtype
+        As in `numpy.matmul`.
+
+    Examples
+    --------
+    >>> a = spmd.distribute([[3.0, 1.0, 4.0], [1.0, 5.0, 9.0]])
+    >>> spmd.print(a @ spmd.distribute([[1.0, 0.0], [0.0, 1.0], [1.0, 1.0]]))
+    [[ 7.  5.]
+     [10. 14.]]
+    """
     a, b, dtype = _operands(x1, x2, dtype)
     if dtype.kind != "f":
         matmul_rule(a, b)
@@ -186,7 +233,20 @@ def matmul(
 
 
 @operation(np.dot, runs=_MATMUL, method="dot", waits=True)
-def dot(a: Any, b: Any, out: Any = None) -> ShardedArray:
+def dot(a: ArrayLike, b: ArrayLike, out: ShardedArray | None = None) -> ShardedArray:
+    """NumPy's `dot`, in which each entry is the exact sum of exact products, rounded once.
+
+    Parameters
+    ----------
+    a, b, out
+        As in `numpy.dot`.
+
+    Examples
+    --------
+    >>> a = spmd.distribute([[3.0, 1.0, 4.0], [1.0, 5.0, 9.0]])
+    >>> spmd.print(a.dot(spmd.distribute([1.0, 0.0, 2.0])))
+    [11. 19.]
+    """
     a, b = all_sharded(a, b)
     if not a.ndim or not b.ndim:
         return _into(out, a * b)
@@ -194,7 +254,20 @@ def dot(a: Any, b: Any, out: Any = None) -> ShardedArray:
 
 
 @operation(np.tensordot, runs=_MATMUL, waits=True)
-def tensordot(a: Any, b: Any, axes: Any = 2) -> ShardedArray:
+def tensordot(a: ArrayLike, b: ArrayLike, axes: int | Sequence[int | Sequence[int]] = 2) -> ShardedArray:
+    """Sums of products over pairs of axes, as one exact matrix product.
+
+    Parameters
+    ----------
+    a, b, axes
+        As in `numpy.tensordot`.
+
+    Examples
+    --------
+    >>> a = spmd.distribute(np.arange(12.0).reshape(2, 3, 2))
+    >>> spmd.print(np.tensordot(a, spmd.distribute(np.ones((3, 2)))))
+    [15. 51.]
+    """
     a, b = all_sharded(a, b)
     summed = (range(-axes, 0), range(axes)) if isinstance(axes, int | np.integer) else axes
     matrices, kept_lengths, summed_lengths = [], [], []
@@ -211,27 +284,69 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> ShardedArray:
 
 
 @operation(np.inner, runs=_MATMUL, waits=True)
-def inner(a: Any, b: Any) -> ShardedArray:
+def inner(a: ArrayLike, b: ArrayLike) -> ShardedArray:
+    """Sums of products over the last axes of both operands, each exact and rounded once.
+
+    Parameters
+    ----------
+    a, b
+        As in `numpy.inner`.
+
+    Examples
+    --------
+    >>> a = spmd.distribute([[3.0, 1.0, 4.0], [1.0, 5.0, 9.0]])
+    >>> spmd.print(np.inner(a, a))
+    [[ 26.  44.]
+     [ 44. 107.]]
+    """
     a, b = all_sharded(a, b)
     return dot(a, b) if a.ndim == 0 or b.ndim <= 1 else tensordot(a, b, (-1, -1))
 
 
 @operation(np.outer, guarantee="device")
-def outer(a: Any, b: Any, out: Any = None) -> ShardedArray:
+def outer(a: ArrayLike, b: ArrayLike, out: ShardedArray | None = None) -> ShardedArray:
+    """The product of each element of `a` with each element of `b`.
+
+    Parameters
+    ----------
+    a, b, out
+        As in `numpy.outer`.
+
+    Examples
+    --------
+    >>> spmd.print(np.outer(spmd.distribute([1.0, 2.0]), spmd.distribute([3.0, 4.0, 5.0])))
+    [[ 3.  4.  5.]
+     [ 6.  8. 10.]]
+    """
     a, b = all_sharded(a, b)
     return _into(out, flattened(a)[:, None] * flattened(b))
 
 
-def _euclidean(x: ShardedArray, axes: Axes, keepdims: bool) -> Any:
+def _euclidean(x: ShardedArray, axes: Axes, keepdims: bool) -> ShardedArray:
     if x.dtype.kind == "c":
         norms = _euclidean(parts_of(x), (*axes, x.ndim), keepdims)
         return squeeze(norms, -1) if keepdims else norms
     dtype = mean_dtype(x.dtype)
-    return np.sqrt(exact_sum(_SQUARES, dtype, dtype, axes, keepdims, x))
+    return ufunc_(np.sqrt, exact_sum(_SQUARES, dtype, dtype, axes, keepdims, x))
 
 
 @operation(np.linalg.vector_norm, guarantee="device")
-def vector_norm(x: ShardedArray, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> ShardedArray:
+def vector_norm(
+    x: ShardedArray, *, axis: AxisLike = None, keepdims: bool = False, ord: float | None = 2
+) -> ShardedArray:
+    """A norm over any axes. That of order 2 is the root of the exact sum of squares, which is rounded once.
+
+    Parameters
+    ----------
+    x, axis, keepdims, ord
+        As in `numpy.linalg.vector_norm`.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([[3.0, 4.0], [5.0, -12.0]])
+    >>> spmd.print(np.linalg.vector_norm(x, axis=1))
+    [ 5. 13.]
+    """
     axes = checked_axes(axis, x.ndim)
     if ord is None or ord == 2:
         return _euclidean(x, axes, keepdims)
@@ -250,7 +365,24 @@ def vector_norm(x: ShardedArray, *, axis: Any = None, keepdims: bool = False, or
 
 
 @operation(np.linalg.norm, guarantee="device")
-def norm(x: ShardedArray, ord: Any = None, axis: Any = None, keepdims: bool = False) -> ShardedArray:
+def norm(
+    x: ShardedArray, ord: float | str | None = None, axis: AxisLike = None, keepdims: bool = False
+) -> ShardedArray:
+    """A vector or matrix norm, from exact sums.
+
+    Parameters
+    ----------
+    x, axis, keepdims
+        As in `numpy.linalg.norm`.
+    ord
+        As in `numpy.linalg.norm`, but for matrices not 2, -2 or `"nuc"`, which need singular values.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([[1.0, -2.0], [2.0, 4.0]])
+    >>> spmd.print(np.linalg.norm(x), np.linalg.norm(x, 1, axis=0))
+    5.0 [3. 6.]
+    """
     axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
     if len(axes) == 1 or (axis is None and ord is None):
         return vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)
@@ -267,5 +399,20 @@ def norm(x: ShardedArray, ord: Any = None, axis: Any = None, keepdims: bool = Fa
 
 
 @operation(np.linalg.matrix_norm, guarantee="device")
-def matrix_norm(x: ShardedArray, *, keepdims: bool = False, ord: Any = "fro") -> ShardedArray:
+def matrix_norm(x: ShardedArray, *, keepdims: bool = False, ord: float | str = "fro") -> ShardedArray:
+    """The norm of each matrix in the last two axes, from exact sums.
+
+    Parameters
+    ----------
+    x, keepdims
+        As in `numpy.linalg.matrix_norm`.
+    ord
+        `"fro"`, 1, -1, `inf` or `-inf`. The others need singular values.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([[1.0, -2.0], [2.0, 4.0]])
+    >>> spmd.print(np.linalg.matrix_norm(x), np.linalg.matrix_norm(x, ord=np.inf))
+    5.0 6.0
+    """
     return norm(x, ord, (-2, -1), keepdims)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any
 
 import numpy as np
 
@@ -37,7 +36,7 @@ _ALPHA_BETA = {
     "median_unbiased": (1 / 3, 1 / 3),
     "normal_unbiased": (3 / 8, 3 / 8),
 }
-_DISCRETE: dict[str, Callable[[Any, Any], Any]] = {
+_DISCRETE: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
     "lower": lambda n, q: np.floor((n - 1) * q),
     "higher": lambda n, q: np.ceil((n - 1) * q),
     "nearest": lambda n, q: np.rint((n - 1) * q),
@@ -169,6 +168,22 @@ def quantile(
     *,
     weights: None = None,
 ) -> ShardedArray:
+    """NumPy's interpolation between exact order statistics, which the ranks select without gathering the array.
+
+    Parameters
+    ----------
+    a, q, axis, out, method, keepdims
+        As in `numpy.quantile`.
+    overwrite_input
+        Has no effect: `a` is never changed.
+    weights
+        Not supported.
+
+    Examples
+    --------
+    >>> spmd.print(np.quantile(spmd.distribute([3.0, 1.0, 4.0, 1.0, 5.0]), [0.25, 0.875]))
+    [1.  4.5]
+    """
     return _quantiles(1, False, a, q, axis, out, method, keepdims, weights)
 
 
@@ -184,6 +199,22 @@ def nanquantile(
     *,
     weights: None = None,
 ) -> ShardedArray:
+    """The quantiles of the elements that are not NaN. Where there are none it gives NaN, with no warning.
+
+    Parameters
+    ----------
+    a, q, axis, out, method, keepdims
+        As in `numpy.nanquantile`.
+    overwrite_input
+        Has no effect: `a` is never changed.
+    weights
+        Not supported.
+
+    Examples
+    --------
+    >>> spmd.print(np.nanquantile(spmd.distribute([[3.0, np.nan, 4.0], [1.0, 5.0, np.nan]]), 0.25, axis=1))
+    [3.25 2.  ]
+    """
     return _quantiles(1, True, a, q, axis, out, method, keepdims, weights)
 
 
@@ -199,6 +230,22 @@ def percentile(
     *,
     weights: None = None,
 ) -> ShardedArray:
+    """The quantiles at `q / 100`, which the ranks select without gathering the array.
+
+    Parameters
+    ----------
+    a, q, axis, out, method, keepdims
+        As in `numpy.percentile`.
+    overwrite_input
+        Has no effect: `a` is never changed.
+    weights
+        Not supported.
+
+    Examples
+    --------
+    >>> spmd.print(np.percentile(spmd.distribute([3.0, 1.0, 4.0, 1.0, 5.0]), 90, method="lower"))
+    4.0
+    """
     return _quantiles(100, False, a, q, axis, out, method, keepdims, weights)
 
 
@@ -214,14 +261,71 @@ def nanpercentile(
     *,
     weights: None = None,
 ) -> ShardedArray:
+    """The percentiles of the elements that are not NaN. Where there are none it gives NaN, with no warning.
+
+    Parameters
+    ----------
+    a, q, axis, out, method, keepdims
+        As in `numpy.nanpercentile`.
+    overwrite_input
+        Has no effect: `a` is never changed.
+    weights
+        Not supported.
+
+    Examples
+    --------
+    >>> spmd.print(np.nanpercentile(spmd.distribute([[3.0, np.nan, 4.0], [1.0, 5.0, np.nan]]), [25, 75]))
+    [2.5  4.25]
+    """
     return _quantiles(100, True, a, q, axis, out, method, keepdims, weights)
 
 
 @operation(np.median, runs=_SELECT, waits=True)
-def median(a: Any, axis: Any = None, out: Any = None, overwrite_input: bool = False, keepdims: bool = False) -> Any:
+def median(
+    a: ShardedArray,
+    axis: AxisLike = None,
+    out: ShardedArray | None = None,
+    overwrite_input: bool = False,
+    keepdims: bool = False,
+) -> ShardedArray:
+    """The middle element, or the mean of the middle two, which the ranks select without gathering the array.
+
+    Parameters
+    ----------
+    a, axis, out, keepdims
+        As in `numpy.median`.
+    overwrite_input
+        Has no effect: `a` is never changed.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([[3.0, 1.0, 4.0], [1.0, 5.0, 9.0]])
+    >>> spmd.print(np.median(x), np.median(x, axis=1))
+    3.5 [3. 5.]
+    """
     return _selected(a, axis, out, keepdims, Opaque(_median_estimator), (), skips_nan=False)
 
 
 @operation(np.nanmedian, runs=_SELECT, waits=True)
-def nanmedian(a: Any, axis: Any = None, out: Any = None, overwrite_input: bool = False, keepdims: bool = False) -> Any:
+def nanmedian(
+    a: ShardedArray,
+    axis: AxisLike = None,
+    out: ShardedArray | None = None,
+    overwrite_input: bool = False,
+    keepdims: bool = False,
+) -> ShardedArray:
+    """The median of the elements that are not NaN. Where there are none it gives NaN, with no warning.
+
+    Parameters
+    ----------
+    a, axis, out, keepdims
+        As in `numpy.nanmedian`.
+    overwrite_input
+        Has no effect: `a` is never changed.
+
+    Examples
+    --------
+    >>> spmd.print(np.nanmedian(spmd.distribute([[3.0, np.nan, 4.0], [1.0, 5.0, np.nan]]), axis=1))
+    [3.5 3. ]
+    """
     return _selected(a, axis, out, keepdims, Opaque(_median_estimator), (), skips_nan=True)

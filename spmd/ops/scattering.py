@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from math import prod
-from typing import Any
+from types import EllipsisType
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from ..core.lineage import MANY_SAMPLES, array_token
 from ..core.mesh import Mesh
 from ..core.operands import Opaque, as_operand, as_sharded, from_block, mesh_of, replicated
 from ..core.pending import resolve_together
+from ..core.types import ArrayLike, Index
 from ..engine.maps import Local, Map
 from ..engine.plans import Site, apply
 from ..engine.reduces import Contract, Reduction, Together, over_axes
@@ -41,7 +43,7 @@ def _add_to_rows(team: Team, block: Array, places: Places, values: Array) -> Non
     combine = team.combine
     xp, dtype, lengths = module_of(block), block.dtype.newbyteorder("="), block.shape[: len(places)]
     labels = places[0] if len(places) == 1 else xp.ravel_multi_index(places, lengths)
-    chosen: Any = ...
+    chosen: EllipsisType | Array | tuple[Array, ...] = ...
     if combine is alone and len(labels) * _SPARSE < prod(lengths):
         touched, labels = xp.unique(labels, return_inverse=True)
         chosen = xp.unravel_index(touched, lengths) if len(places) > 1 else touched
@@ -64,8 +66,23 @@ def _around(mesh: Mesh, plain: Array) -> ShardedArray:
 
 
 @operation((np.add, "at"), runs=_ADD_ROWS, waits=True, name="add.at")
-def add_at(a: Any, indices: Any, b: Any) -> None:
-    """A plain `a`, which every rank has, gets the terms of all ranks."""
+def add_at(a: ShardedArray | Array, indices: Index, b: ArrayLike) -> None:
+    """`np.add.at`: adds values to elements in place. Each becomes the exact sum of its terms, rounded once.
+
+    Parameters
+    ----------
+    a
+        The target. A plain one, which every rank has, gets the terms of all ranks.
+    indices, b
+        As in `numpy.ufunc.at`. They may be sharded or plain.
+
+    Examples
+    --------
+    >>> bins = spmd.distribute(np.zeros(3))
+    >>> np.add.at(bins, spmd.distribute([0, 2, 2, 0]), spmd.distribute([1.0, 2.0, 3.0, 0.5]))
+    >>> spmd.print(bins)
+    [1.5 0.  5. ]
+    """
     entries, is_basic = index_entries(indices)
     mesh = mesh_of([a, b, *(indices if type(indices) is tuple else [indices])])
     if type(a) is not ShardedArray and not isinstance(a, backend_for(mesh.device).xp.ndarray):
@@ -83,7 +100,23 @@ def add_at(a: Any, indices: Any, b: Any) -> None:
 
 
 @operation((np.subtract, "at"), runs=_ADD_ROWS, waits=True, name="subtract.at")
-def subtract_at(a: Any, indices: Any, b: Any) -> None:
+def subtract_at(a: ShardedArray | Array, indices: Index, b: ArrayLike) -> None:
+    """`np.subtract.at`: subtracts values from elements in place, exactly and with one rounding for each element.
+
+    Parameters
+    ----------
+    a
+        The target. A plain one, which every rank has, gets the terms of all ranks.
+    indices, b
+        As in `numpy.ufunc.at`. They may be sharded or plain.
+
+    Examples
+    --------
+    >>> stock = spmd.distribute([5, 5, 5])
+    >>> np.subtract.at(stock, spmd.distribute([0, 2, 2, 0, 2]), 1)
+    >>> spmd.print(stock)
+    [3 5 2]
+    """
     b = as_operand(b)
     if hasattr(b, "dtype") and b.dtype.kind in "biu":
         # In its own dtype the negative could wrap, where the bins' does not.
@@ -117,7 +150,20 @@ def _binned(
 
 
 @operation(np.bincount, runs=_BIN, waits=True)
-def bincount(x: Any, weights: Any = None, minlength: int = 0) -> ShardedArray:
+def bincount(x: ArrayLike, weights: ArrayLike | None = None, minlength: int = 0) -> ShardedArray:
+    """How often each integer occurs, or the exact sum of its weights, rounded once. Every rank gets all bins.
+
+    Parameters
+    ----------
+    x, weights, minlength
+        As in `numpy.bincount`.
+
+    Examples
+    --------
+    >>> labels = spmd.distribute([0, 2, 2, 0, 3])
+    >>> spmd.print(np.bincount(labels), np.bincount(labels, spmd.distribute([3.0, 1.0, 4.0, 1.0, 5.0])))
+    [2 0 2 1] [4. 0. 5. 5.]
+    """
     mesh = mesh_of([x, weights])
     x, length = as_sharded(mesh, x), operator.index(minlength)
     weights = None if weights is None else as_sharded(mesh, weights)
@@ -133,8 +179,26 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0) -> ShardedArray:
 
 
 @operation(np.histogram_bin_edges, guarantee="device", waits=True)
-def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any = None) -> np.ndarray:
-    """A NumPy array."""
+def histogram_bin_edges(
+    a: ArrayLike,
+    bins: ArrayLike = 10,
+    range: Sequence[float | ShardedArray] | None = None,
+    weights: ArrayLike | None = None,
+) -> np.ndarray:
+    """The edges that `histogram` uses, as a NumPy array on every rank.
+
+    Parameters
+    ----------
+    a, range, weights
+        As in `numpy.histogram_bin_edges`.
+    bins
+        A number of bins, or their edges. The name of a rule is refused.
+
+    Examples
+    --------
+    >>> spmd.print(np.histogram_bin_edges(spmd.distribute([3.0, 1.0, 4.0, 1.0, 5.0]), 4))
+    [1. 2. 3. 4. 5.]
+    """
     if isinstance(bins, str):
         raise TypeError(f"bins={bins!r} is not supported on sharded arrays: give a number of bins, or their edges")
     refuse_masked([a, bins, range])
@@ -151,8 +215,28 @@ def histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any 
 
 
 @operation(np.histogram, runs=_BIN, waits=True)
-def histogram(a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None) -> tuple[Any, Any]:
-    """The counts are a sharded array, and the edges a NumPy array."""
+def histogram(
+    a: ArrayLike,
+    bins: ArrayLike = 10,
+    range: Sequence[float | ShardedArray] | None = None,
+    density: bool | None = None,
+    weights: ArrayLike | None = None,
+) -> tuple[ShardedArray, np.ndarray]:
+    """The counts or exact sums of weights as a sharded array, and the bins' edges as a NumPy array.
+
+    Parameters
+    ----------
+    a, range, density, weights
+        As in `numpy.histogram`.
+    bins
+        A number of bins, or their edges. The name of a rule is refused.
+
+    Examples
+    --------
+    >>> counts, edges = np.histogram(spmd.distribute([3.0, 1.0, 4.0, 1.0, 5.0]), 4)
+    >>> spmd.print(counts, edges)
+    [2 0 1 2] [1. 2. 3. 4. 5.]
+    """
     mesh = mesh_of([a, weights, bins])
     a, weights = as_sharded(mesh, a), None if weights is None else as_sharded(mesh, weights)
     if weights is not None and weights.shape != a.shape:

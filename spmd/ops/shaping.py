@@ -7,7 +7,6 @@ from functools import lru_cache, partial
 from itertools import accumulate
 from math import prod
 from operator import itemgetter
-from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -16,7 +15,7 @@ from ..core.advice import unsupported
 from ..core.array import ShardedArray
 from ..core.forms import Form, numpys_order
 from ..core.operands import all_sharded, as_operand, checked_out, form_of, layout_of
-from ..core.types import ShapeLike
+from ..core.types import ArrayLike, Casting, DTypeLike, ShapeLike
 from ..engine.moves import Move, Movement
 from ..engine.plans import apply
 from ..engine.specs import array_method, operation
@@ -66,6 +65,22 @@ def _as_numpy_reshapes(form: Form, shape: tuple[int, ...]) -> tuple[tuple[int, .
 
 @operation(np.reshape, runs=_RESHAPE)
 def reshape(a: ShardedArray, shape: ShapeLike, order: str = "C", *, copy: bool | None = None) -> ShardedArray:
+    """The same elements in another shape: a view wherever NumPy gives one. Elements may have to change ranks.
+
+    Parameters
+    ----------
+    a, shape, copy
+        As in `numpy.reshape`.
+    order
+        `"C"` or `"F"`.
+
+    Examples
+    --------
+    >>> spmd.print(np.reshape(spmd.distribute(np.arange(6.0).reshape(2, 3)), (3, 2)))
+    [[0. 1.]
+     [2. 3.]
+     [4. 5.]]
+    """
     if order == "F":
         return transpose(reshape(transpose(a), checked_shape(shape)[::-1], copy=copy))
     if order != "C":
@@ -80,18 +95,57 @@ def reshape(a: ShardedArray, shape: ShapeLike, order: str = "C", *, copy: bool |
 
 @array_method("reshape")
 def _reshape(self: ShardedArray, *shape: ShapeLike, order: str = "C", copy: bool | None = None) -> ShardedArray:
-    """The same elements in another shape: a view wherever NumPy gives one."""
+    """The same elements in another shape: a view wherever NumPy gives one.
+
+    Parameters
+    ----------
+    *shape
+        The new lengths, as separate arguments or as one sequence. One may be -1.
+    order, copy
+        As in `numpy.reshape`. The order is `"C"` or `"F"`.
+
+    Examples
+    --------
+    >>> spmd.print(spmd.distribute(np.arange(6.0)).reshape(2, -1))
+    [[0. 1. 2.]
+     [3. 4. 5.]]
+    """
     return reshape(self, shape[0] if len(shape) == 1 else shape, order, copy=copy)
 
 
 @array_method("flatten")
 def _flatten(self: ShardedArray, order: str = "C") -> ShardedArray:
-    """A copy with one axis."""
+    """A copy with one axis.
+
+    Parameters
+    ----------
+    order
+        `"C"` or `"F"`.
+
+    Examples
+    --------
+    >>> spmd.print(spmd.distribute(np.arange(6.0).reshape(2, 3)).flatten("F"))
+    [0. 3. 1. 4. 2. 5.]
+    """
     return reshape(self, -1, order, copy=True)
 
 
 @operation(np.ravel, runs=_RESHAPE, method="ravel")
 def ravel(a: ShardedArray, order: str = "C") -> ShardedArray:
+    """The elements along one axis: a view wherever NumPy gives one. Elements may have to change ranks.
+
+    Parameters
+    ----------
+    a
+        As in `numpy.ravel`.
+    order
+        `"C"` or `"F"`.
+
+    Examples
+    --------
+    >>> spmd.print(np.ravel(spmd.distribute(np.arange(6.0).reshape(2, 3))))
+    [0. 1. 2. 3. 4. 5.]
+    """
     flags = form_of(a).ghost.flags
     return reshape(a, -1, order, copy=None if (flags.f_contiguous if order == "F" else flags.c_contiguous) else True)
 
@@ -118,6 +172,21 @@ _BROADCAST = View("broadcast_to", _broadcasting, rule="1b->ab")
 
 @operation(np.broadcast_to, runs=_BROADCAST)
 def broadcast_to(array: ShardedArray, shape: ShapeLike, subok: bool = False) -> ShardedArray:
+    """A read-only view in a larger shape. The axes that it adds or stretches are not sharded.
+
+    Parameters
+    ----------
+    array, shape
+        As in `numpy.broadcast_to`.
+    subok
+        Has no effect.
+
+    Examples
+    --------
+    >>> spmd.print(np.broadcast_to(spmd.distribute([[1.0], [2.0]]), (2, 3)))
+    [[1. 1. 1.]
+     [2. 2. 2.]]
+    """
     shape = np.broadcast_to(form_of(array).ghost, checked_shape(shape), subok=True).shape
     stretched = _stretched_axes(array.shape, shape)
     if any(form_of(array).layout.sharded_by[axis] for axis in stretched):
@@ -126,7 +195,22 @@ def broadcast_to(array: ShardedArray, shape: ShapeLike, subok: bool = False) -> 
 
 
 @operation(np.broadcast_arrays, runs=_BROADCAST)
-def broadcast_arrays(*args: Any, subok: bool = False) -> tuple[ShardedArray, ...]:
+def broadcast_arrays(*args: ArrayLike, subok: bool = False) -> tuple[ShardedArray, ...]:
+    """Sharded views of the arrays in their common shape.
+
+    Parameters
+    ----------
+    *args
+        The arrays. At least one is sharded, and a plain one counts as replicated.
+    subok
+        Has no effect.
+
+    Examples
+    --------
+    >>> column, row = np.broadcast_arrays(spmd.distribute([[1], [2]]), spmd.distribute([3, 4, 5]))
+    >>> spmd.print(column[:, 2], row[1])
+    [1 2] [3 4 5]
+    """
     arrays = all_sharded(*args)
     shape = np.broadcast_shapes(*(array.shape for array in arrays))
     return tuple(array if array.shape == shape else broadcast_to(array, shape) for array in arrays)
@@ -134,8 +218,26 @@ def broadcast_arrays(*args: Any, subok: bool = False) -> tuple[ShardedArray, ...
 
 @operation(np.concatenate, runs=ASSIGN)
 def concatenate(
-    arrays: Sequence[Any], axis: int | None = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind"
+    arrays: Sequence[ArrayLike],
+    axis: int | None = 0,
+    out: ShardedArray | None = None,
+    *,
+    dtype: DTypeLike | None = None,
+    casting: Casting = "same_kind",
 ) -> ShardedArray:
+    """Joins arrays along an axis, which is cut evenly anew. Sharded and plain arrays may be mixed.
+
+    Parameters
+    ----------
+    arrays, axis, out, dtype, casting
+        As in `numpy.concatenate`.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([3.0, 1.0, 4.0, 1.0, 5.0])
+    >>> spmd.print(np.concatenate([x, [0.0], x[:2]]))
+    [3. 1. 4. 1. 5. 0. 3. 1.]
+    """
     operands = [as_operand(each) for each in arrays]
     if out is not None:
         if dtype is not None:
@@ -172,24 +274,87 @@ def concatenate(
 
 
 @operation(np.stack, runs=ASSIGN)
-def stack(arrays: Sequence[Any], axis: int = 0, out: Any = None, **options: Any) -> ShardedArray:
+def stack(
+    arrays: Sequence[ArrayLike],
+    axis: int = 0,
+    out: ShardedArray | None = None,
+    *,
+    dtype: DTypeLike | None = None,
+    casting: Casting = "same_kind",
+) -> ShardedArray:
+    """Joins arrays of one shape along a new axis, which is not sharded.
+
+    Parameters
+    ----------
+    arrays, axis, out, dtype, casting
+        As in `numpy.stack`.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([3.0, 1.0, 4.0, 1.0, 5.0])
+    >>> spmd.print(np.stack([x, 2 * x]))
+    [[ 3.  1.  4.  1.  5.]
+     [ 6.  2.  8.  2. 10.]]
+    """
     parts = all_sharded(*arrays)
     if len({part.shape for part in parts}) > 1:
         raise ValueError("all input arrays must have the same shape")
-    return concatenate([expand_dims(part, axis) for part in parts], axis, out, **options)
+    return concatenate([expand_dims(part, axis) for part in parts], axis, out, dtype=dtype, casting=casting)
 
 
 @operation(np.vstack, runs=ASSIGN)
-def vstack(tup: Sequence[Any], **options: Any) -> ShardedArray:
-    return concatenate([with_ndim(part, 2) for part in all_sharded(*tup)], **options)
+def vstack(tup: Sequence[ArrayLike], *, dtype: DTypeLike | None = None, casting: Casting = "same_kind") -> ShardedArray:
+    """Joins arrays along their first axis, as `concatenate` does. A vector counts as a row.
+
+    Parameters
+    ----------
+    tup, dtype, casting
+        As in `numpy.vstack`.
+
+    Examples
+    --------
+    >>> spmd.print(np.vstack([spmd.distribute(np.ones((2, 3))), spmd.distribute([2.0, 3.0, 4.0])]))
+    [[1. 1. 1.]
+     [1. 1. 1.]
+     [2. 3. 4.]]
+    """
+    return concatenate([with_ndim(part, 2) for part in all_sharded(*tup)], dtype=dtype, casting=casting)
 
 
 @operation(np.hstack, runs=ASSIGN)
-def hstack(tup: Sequence[Any], **options: Any) -> ShardedArray:
+def hstack(tup: Sequence[ArrayLike], *, dtype: DTypeLike | None = None, casting: Casting = "same_kind") -> ShardedArray:
+    """Joins arrays along their second axis, or vectors end to end, as `concatenate` does.
+
+    Parameters
+    ----------
+    tup, dtype, casting
+        As in `numpy.hstack`.
+
+    Examples
+    --------
+    >>> spmd.print(np.hstack([spmd.distribute(np.ones((2, 3))), spmd.distribute([[2.0], [3.0]])]))
+    [[1. 1. 1. 2.]
+     [1. 1. 1. 3.]]
+    """
     parts = [with_ndim(part, 1) for part in all_sharded(*tup)]
-    return concatenate(parts, min(parts[0].ndim - 1, 1), **options)
+    return concatenate(parts, min(parts[0].ndim - 1, 1), dtype=dtype, casting=casting)
 
 
 @operation(np.column_stack, runs=ASSIGN)
-def column_stack(tup: Sequence[Any]) -> ShardedArray:
+def column_stack(tup: Sequence[ArrayLike]) -> ShardedArray:
+    """Joins arrays along their second axis, as `concatenate` does. A vector counts as a column.
+
+    Parameters
+    ----------
+    tup
+        As in `numpy.column_stack`.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([1.0, 2.0, 3.0])
+    >>> spmd.print(np.column_stack([x, x * x]))
+    [[1. 1.]
+     [2. 4.]
+     [3. 9.]]
+    """
     return concatenate([with_ndim(part, 2).T if part.ndim < 2 else part for part in all_sharded(*tup)], 1)

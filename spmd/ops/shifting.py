@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -24,6 +24,7 @@ from ..rules.grid import unravel
 from ..rules.planner import Maps, Segment
 from .shaping import broadcast_to, concatenate, flattened, reshaped
 from .slicing import INDEX, flipped
+from .ufuncs import ufunc_
 
 _MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 Widths = tuple[tuple[int, int], ...]
@@ -91,7 +92,7 @@ def _bordered(layout: Layout, rank: int, widths: Widths, mode: str, every_piece:
     return _Borders(layout.with_cuts(new_cuts), tuple(maps), fills)
 
 
-def _pairs(values: Any, ndim: int) -> np.ndarray:
+def _pairs(values: ArrayLike, ndim: int) -> np.ndarray:
     return np.broadcast_to(as_plain_operand(values), (ndim, 2))
 
 
@@ -132,7 +133,7 @@ def _with_borders(x: ShardedArray, width: PadWidth, mode: str, constants: ArrayL
     if mode not in _MODES:
         raise unsupported(f"mode {mode!r}, unlike {', '.join(_MODES)},")
     mesh_of([x])
-    values = Opaque(None)
+    values: Opaque[np.ndarray | None] = Opaque(None)
     if type(constants) is not int or constants:
         # On every rank, also one with no border, so that a value that does not fit raises on all.
         table = np.array([[as_element(each, x.dtype) for each in pair] for pair in _pairs(constants, x.ndim)], x.dtype)
@@ -144,18 +145,66 @@ def _with_borders(x: ShardedArray, width: PadWidth, mode: str, constants: ArrayL
 def halo(x: ShardedArray, width: PadWidth, mode: str = "wrap", *, constant_values: ArrayLike = 0) -> Array:
     """A plain array: this rank's block inside `width` elements of its surroundings, corners included.
 
-    It is this rank's part of `np.pad(whole, width, mode)`, and `width` takes the same forms.
+    It is this rank's part of `np.pad(whole, width, mode)`. Only the borders are sent.
+
+    Parameters
+    ----------
+    x
+        A sharded array.
+    width
+        One width, a pair for before and after, a pair for each axis, or a dict of either by axis.
+    mode
+        What lies beyond the whole array: `"wrap"`, `"constant"`, `"edge"`, `"reflect"` or `"symmetric"`.
+    constant_values
+        As in `numpy.pad`.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([1.0, 4.0, 9.0, 16.0])
+    >>> around = spmd.halo(x, 1)
+    >>> spmd.print(spmd.from_local(around[2:] - around[:-2], x.mesh, x.placements))
+    [-12.   8.  12.  -8.]
     """
     return block_of(_with_borders(x, width, mode, constant_values, every_piece=True))
 
 
 @operation(np.pad, runs=_BORDER)
-def pad(array: ShardedArray, pad_width: PadWidth, mode: str = "constant", **options: ArrayLike) -> ShardedArray:
-    if options.keys() - {"constant_values"} and options != {"reflect_type": "even"}:
-        raise unsupported(f"numpy.pad with {options}")
-    if "constant_values" in options and mode != "constant":
+def pad(
+    array: ShardedArray,
+    pad_width: PadWidth,
+    mode: str = "constant",
+    *,
+    constant_values: ArrayLike | None = None,
+    reflect_type: str = "even",
+    stat_length: None = None,
+    end_values: None = None,
+) -> ShardedArray:
+    """A copy with borders, which go to the ranks that hold the array's ends.
+
+    Parameters
+    ----------
+    array, pad_width, constant_values
+        As in `numpy.pad`.
+    mode
+        `"constant"`, `"edge"`, `"reflect"`, `"symmetric"` or `"wrap"`.
+    reflect_type
+        Only `"even"`.
+    stat_length, end_values
+        Refused, as are the modes that take them.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([1.0, 2.0, 3.0])
+    >>> spmd.print(np.pad(x, 1), np.pad(x, (2, 1), "wrap"))
+    [0. 1. 2. 3. 0.] [2. 3. 1. 2. 3. 1.]
+    """
+    if reflect_type != "even":
+        raise unsupported(f"numpy.pad with reflect_type={reflect_type!r}")
+    if stat_length is not None or end_values is not None:
+        raise unsupported("numpy.pad with stat_length= or end_values=")
+    if constant_values is not None and mode != "constant":
         raise ValueError(f"unsupported keyword arguments for mode '{mode}': constant_values")
-    return _with_borders(array, pad_width, mode, options.get("constant_values", 0), every_piece=False)
+    return _with_borders(array, pad_width, mode, 0 if constant_values is None else constant_values, every_piece=False)
 
 
 def _rolling(form: Form, shifts: tuple[int, ...]) -> Movement:
@@ -168,6 +217,19 @@ _ROLL = Move("roll", _rolling, guarantee="device")
 
 @operation(np.roll, runs=_ROLL)
 def roll(a: ShardedArray, shift: int | Sequence[int], axis: AxisLike = None) -> ShardedArray:
+    """A copy in the same layout, shifted around the ends. Along an axis, only elements that change rank are sent.
+
+    Parameters
+    ----------
+    a, shift, axis
+        As in `numpy.roll`.
+
+    Examples
+    --------
+    >>> spmd.print(np.roll(spmd.distribute(np.arange(6.0).reshape(2, 3)), 1, axis=1))
+    [[2. 0. 1.]
+     [5. 3. 4.]]
+    """
     if axis is None:
         return reshaped(roll(flattened(a), shift, 0), a.shape).redistribute(like=a)
     shifts = [0] * a.ndim
@@ -181,11 +243,39 @@ def roll(a: ShardedArray, shift: int | Sequence[int], axis: AxisLike = None) -> 
 
 @operation(np.flip, runs=INDEX)
 def flip(m: ShardedArray, axis: AxisLike = None) -> ShardedArray:
+    """A view with the elements in reverse along some axes. Along a sharded one, its elements may be on other ranks.
+
+    Parameters
+    ----------
+    m, axis
+        As in `numpy.flip`.
+
+    Examples
+    --------
+    >>> spmd.print(np.flip(spmd.distribute(np.arange(6.0).reshape(2, 3)), axis=1))
+    [[2. 1. 0.]
+     [5. 4. 3.]]
+    """
     return flipped(m, range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim))
 
 
 @operation(np.diff, guarantee="device")
-def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> ShardedArray:
+def diff(
+    a: ArrayLike, n: int = 1, axis: int = -1, prepend: ArrayLike | None = None, append: ArrayLike | None = None
+) -> ShardedArray:
+    """The differences of neighbours along an axis, as a subtraction of two shifted slices.
+
+    Parameters
+    ----------
+    a, n, axis, prepend, append
+        As in `numpy.diff`.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([1.0, 4.0, 9.0, 16.0])
+    >>> spmd.print(np.diff(x), np.diff(x, 2, prepend=0))
+    [3. 5. 7.] [2. 2. 2.]
+    """
     if n == 0:
         return a
     if n < 0:
@@ -201,5 +291,5 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
         a = concatenate([part if part.ndim else broadcast_to(part, edge) for part in parts], axis)
     subtract, others = np.not_equal if a.dtype == bool else np.subtract, (slice(None),) * axis
     for _ in range(n):
-        a = subtract(a[*others, 1:], a[*others, :-1])
+        a = ufunc_(subtract, a[*others, 1:], a[*others, :-1])
     return a

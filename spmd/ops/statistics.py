@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from ..core.array import ShardedArray
 from ..core.operands import all_sharded, as_sharded
 from ..core.pending import resolve_together
-from ..core.types import ArrayLike
+from ..core.types import ArrayLike, AxisLike, DTypeLike
 from ..engine.reduces import checked_axes
 from ..engine.specs import operation
 from ..kernels.reduce import terms
@@ -18,8 +16,10 @@ from .axes import expand_dims, parts_of, squeeze
 from .creation import full_like
 from .elementwise import where as choose
 from .products import contract
-from .reductions import NUMBERS, counted, mean, mean_dtype, nanmean, numbers_in, result_dtype, sum_, with_mask
+from .reductions import NUMBERS, counted, mean_dtype, nanmean, numbers_in, result_dtype, sum_, with_mask
+from .reductions import mean as mean_of
 from .summing import exact_sum, sum_of
+from .ufuncs import ufunc_
 from .writing import written_to
 
 _DEVIATIONS = sum_of("var", lambda dtype: terms.of_floats(terms.squared_deviation, dtype, 2, narrow=False))
@@ -31,11 +31,11 @@ _WEIGHTS_OF_NUMBERS = sum_of("the weights' sum", lambda dtype: terms.of_floats(t
 
 
 def _variance(
-    a: Any,
-    axis: Any,
-    dtype: Any,
-    out: Any,
-    ddof: Any,
+    a: ArrayLike,
+    axis: AxisLike,
+    dtype: DTypeLike | None,
+    out: ShardedArray | None,
+    ddof: float,
     keepdims: bool,
     skips_nan: bool,
     where: ArrayLike,
@@ -62,9 +62,9 @@ def _variance(
         divisor = count if keepdims else expand_dims(count, axes)
         centre = exact_sum(NUMBERS, a.dtype, working, axes, True, a, divisor=divisor)
     else:
-        centre = np.mean(a, axes, working, keepdims=True, where=mask)
+        centre = mean_of(a, axes, working, keepdims=True, where=mask)
     if mask is not True and not fused:
-        a = np.where(mask, a, centre)
+        a = choose(mask, a, centre)
     is_whole = float(ddof).is_integer()
     freedom = count - (int(ddof) if is_whole else ddof)
     # With no freedom left NumPy divides by zero, which gives Inf, but its `nanvar` of floats gives NaN.
@@ -91,76 +91,131 @@ def _variance(
 
 @operation(np.var, guarantee="device", method="var")
 def var(
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
-    ddof: Any = 0,
+    a: ArrayLike,
+    axis: AxisLike = None,
+    dtype: DTypeLike | None = None,
+    out: ShardedArray | None = None,
+    ddof: float = 0,
     keepdims: bool = False,
     *,
     where: ArrayLike = True,
     mean: ArrayLike | None = None,
     correction: float | None = None,
 ) -> ShardedArray:
+    """The exact sum of `(a - mean)**2`, each rounded as in NumPy, divided by `n - ddof` and rounded once.
+
+    Parameters
+    ----------
+    a, axis, dtype, out, ddof, keepdims, where, mean, correction
+        As in `numpy.var`.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([[3.0, 1.0, 4.0], [1.0, 5.0, 9.0]])
+    >>> spmd.print(x.var(axis=0), np.var(x, axis=0, ddof=1))
+    [1.   4.   6.25] [ 2.   8.  12.5]
+    """
     return written_to(out, _variance(a, axis, dtype, out, ddof, keepdims, False, where, mean, correction))
 
 
 @operation(np.nanvar, guarantee="device")
 def nanvar(
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
-    ddof: Any = 0,
+    a: ArrayLike,
+    axis: AxisLike = None,
+    dtype: DTypeLike | None = None,
+    out: ShardedArray | None = None,
+    ddof: float = 0,
     keepdims: bool = False,
     *,
     where: ArrayLike = True,
     mean: ArrayLike | None = None,
     correction: float | None = None,
 ) -> ShardedArray:
+    """The variance of the elements that are not NaN, from an exact sum.
+
+    Parameters
+    ----------
+    a, axis, dtype, out, ddof, keepdims, where, mean, correction
+        As in `numpy.nanvar`.
+
+    Examples
+    --------
+    >>> spmd.print(np.nanvar(spmd.distribute([[3.0, np.nan, 4.0], [1.0, 5.0, np.nan]]), axis=1))
+    [0.25 4.  ]
+    """
     return written_to(out, _variance(a, axis, dtype, out, ddof, keepdims, True, where, mean, correction))
 
 
 @operation(np.std, guarantee="device", method="std")
 def std(
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
-    ddof: Any = 0,
+    a: ArrayLike,
+    axis: AxisLike = None,
+    dtype: DTypeLike | None = None,
+    out: ShardedArray | None = None,
+    ddof: float = 0,
     keepdims: bool = False,
     *,
     where: ArrayLike = True,
     mean: ArrayLike | None = None,
     correction: float | None = None,
 ) -> ShardedArray:
-    return written_to(out, np.sqrt(_variance(a, axis, dtype, out, ddof, keepdims, False, where, mean, correction)))
+    """The square root of the variance, which comes from an exact sum.
+
+    Parameters
+    ----------
+    a, axis, dtype, out, ddof, keepdims, where, mean, correction
+        As in `numpy.std`.
+
+    Examples
+    --------
+    >>> spmd.print(spmd.distribute([[3.0, 1.0, 4.0], [1.0, 5.0, 9.0]]).std(axis=0))
+    [1.  2.  2.5]
+    """
+    return written_to(
+        out, ufunc_(np.sqrt, _variance(a, axis, dtype, out, ddof, keepdims, False, where, mean, correction))
+    )
 
 
 @operation(np.nanstd, guarantee="device")
 def nanstd(
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
-    ddof: Any = 0,
+    a: ArrayLike,
+    axis: AxisLike = None,
+    dtype: DTypeLike | None = None,
+    out: ShardedArray | None = None,
+    ddof: float = 0,
     keepdims: bool = False,
     *,
     where: ArrayLike = True,
     mean: ArrayLike | None = None,
     correction: float | None = None,
 ) -> ShardedArray:
-    return written_to(out, np.sqrt(_variance(a, axis, dtype, out, ddof, keepdims, True, where, mean, correction)))
+    """The standard deviation of the elements that are not NaN, from an exact sum.
+
+    Parameters
+    ----------
+    a, axis, dtype, out, ddof, keepdims, where, mean, correction
+        As in `numpy.nanstd`.
+
+    Examples
+    --------
+    >>> spmd.print(np.nanstd(spmd.distribute([[3.0, np.nan, 4.0], [1.0, 5.0, np.nan]]), axis=1))
+    [0.5 2. ]
+    """
+    return written_to(
+        out, ufunc_(np.sqrt, _variance(a, axis, dtype, out, ddof, keepdims, True, where, mean, correction))
+    )
 
 
-def _aligned_weights(a: ShardedArray, weights: ShardedArray, axis: Any) -> ShardedArray:
+def _aligned_weights(a: ShardedArray, weights: ShardedArray, axis: AxisLike) -> ShardedArray:
     """Weights along `axis` alone, with a's number of axes."""
     if axis is None:
         raise TypeError("Axis must be specified when shapes of a and weights differ.")
     axes = normalize_axis_tuple(axis, a.ndim)
     if weights.shape != tuple(a.shape[each] for each in axes):
         raise ValueError("Shape of weights must be consistent with shape of a along specified axis.")
-    return expand_dims(weights.transpose(np.argsort(axes)), [each for each in range(a.ndim) if each not in axes])
+    return expand_dims(
+        weights.transpose(np.argsort(axes).tolist()), [each for each in range(a.ndim) if each not in axes]
+    )
 
 
 def _average_dtype(a: ShardedArray, weights: ShardedArray) -> np.dtype:
@@ -168,15 +223,33 @@ def _average_dtype(a: ShardedArray, weights: ShardedArray) -> np.dtype:
 
 
 @operation(np.average, guarantee="device", waits=True)
-def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False) -> Any:
-    """`sum(a * weights) / sum(weights)`: both sums are exact and rounded once, then divided."""
+def average(
+    a: ArrayLike,
+    axis: AxisLike = None,
+    weights: ArrayLike | None = None,
+    returned: bool = False,
+    *,
+    keepdims: bool = False,
+) -> ShardedArray | tuple[ShardedArray, ShardedArray]:
+    """`sum(a * weights) / sum(weights)`: both sums are exact and rounded once, then divided.
+
+    Parameters
+    ----------
+    a, axis, weights, returned, keepdims
+        As in `numpy.average`.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([[3.0, 1.0, 4.0], [1.0, 5.0, 9.0]])
+    >>> spmd.print(np.average(x, axis=1, weights=[2, 1, 1]))
+    [2.75 4.  ]
+    """
     if weights is None:
-        result = mean(a, axis, keepdims=keepdims)
-        return (
-            (result, np.full_like(result, counted(a, True, checked_axes(axis, a.ndim), keepdims)))
-            if returned
-            else result
-        )
+        result = mean_of(a, axis, keepdims=keepdims)
+        if not returned:
+            return result
+        (a,) = all_sharded(a)
+        return result, full_like(result, counted(a, True, checked_axes(axis, a.ndim), keepdims))
     a, weights = all_sharded(a, weights)
     if weights.shape != a.shape:
         weights = _aligned_weights(a, weights, axis)
@@ -186,14 +259,27 @@ def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = Fals
     if not total.all():
         raise ZeroDivisionError("Weights sum to zero, can't be normalized")
     result = weighted / total
-    return (result, np.full_like(result, total)) if returned else result
+    return (result, full_like(result, total)) if returned else result
 
 
 @operation(guarantee="device")
-def nanaverage(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> ShardedArray:
-    """A weighted mean of the elements of `a` that are not NaN; NaN where there are none.
+def nanaverage(
+    a: ArrayLike, axis: AxisLike = None, weights: ArrayLike | None = None, *, keepdims: bool = False
+) -> ShardedArray:
+    """A weighted mean of the elements of `a` that are not NaN, from exact sums. Where there are none it gives NaN.
 
-    The weights broadcast against `a`, or have the shape of `axis` alone as in `np.average`.
+    Parameters
+    ----------
+    a, axis, keepdims
+        As in `numpy.average`.
+    weights
+        They broadcast against `a`, or have the shape of `axis` alone as in `numpy.average`.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([[3.0, np.nan, 4.0], [1.0, 5.0, np.nan]])
+    >>> spmd.print(spmd.nanaverage(x, axis=1, weights=[3, 1, 1]))
+    [3.25 2.  ]
     """
     if weights is None:
         return nanmean(all_sharded(a)[0], axis, keepdims=keepdims)
@@ -212,8 +298,27 @@ def nanaverage(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool 
 
 
 @operation(guarantee="device")
-def reduction_grad(op: str, x: ShardedArray, out_grad: Any, axis: Any = None, keepdims: bool = False) -> ShardedArray:
-    """The gradient of `x.sum`, `x.mean`, `x.max` or `x.min`, in x's layout. Equal extremes share theirs evenly."""
+def reduction_grad(
+    op: str, x: ShardedArray, out_grad: ArrayLike, axis: AxisLike = None, keepdims: bool = False
+) -> ShardedArray:
+    """The gradient of `x.sum`, `x.mean`, `x.max` or `x.min`, in x's layout. Equal extremes share theirs evenly.
+
+    Parameters
+    ----------
+    op
+        `"sum"`, `"mean"`, `"max"` or `"min"`.
+    x
+        The array that was reduced.
+    out_grad
+        The gradient with respect to the result: a number, or an array of the result's shape.
+    axis, keepdims
+        As they were given to the reduction.
+
+    Examples
+    --------
+    >>> spmd.print(spmd.reduction_grad("min", spmd.distribute([3.0, 1.0, 4.0, 1.0, 5.0]), 1.0))
+    [0.  0.5 0.  0.5 0. ]
+    """
     if op not in ("sum", "mean", "max", "min"):
         raise ValueError(f"op must be 'sum', 'mean', 'max' or 'min', not {op!r}")
     x, gradient = all_sharded(x, out_grad)

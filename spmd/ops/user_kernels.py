@@ -29,6 +29,8 @@ from ..kernels.reduce.dispatch import reducer_for, sum_dtype
 from ..kernels.reduce.summed_map import SummedMap
 from ..rules import catalog
 
+Target = ShardedArray | Array
+
 #: Stands for an operand that the compiled function does not read.
 _UNREAD = np.int64(0)
 
@@ -96,7 +98,7 @@ def _on_plain_arrays(translation: Translation, operands: Sequence[Operand | Opaq
 
 
 class FusedKernel(Translator):
-    """Called like a ufunc, on sharded arrays, plain arrays, scalars and random keys."""
+    """What `spmd.kernel` makes of a function. It is called like a ufunc, and its results can be summed as they come."""
 
     def __init__(self, function: FunctionType) -> None:
         if not isinstance(function, FunctionType):
@@ -118,7 +120,27 @@ class FusedKernel(Translator):
         return [Opaque(each, hash(each)) if type(each) is Key else each for each in operands], translation
 
     @operation(runs=_KERNEL, name="kernel")
-    def __call__(self, *arguments: ArrayLike | Key, out: Any = None, **named: ArrayLike | Key) -> Any:
+    def __call__(
+        self, *arguments: ArrayLike | Key, out: Target | tuple[Target, ...] | None = None, **named: ArrayLike | Key
+    ) -> Any:
+        """Applies the function to each element of the broadcast arguments, in one pass with no temporary arrays.
+
+        Parameters
+        ----------
+        *arguments, **named
+            The function's arguments: sharded arrays, plain arrays, scalars and random keys. With no sharded array among
+            them and `out`, the result is plain.
+        out
+            An array that takes the results, or a tuple of them if the function returns several.
+
+        Examples
+        --------
+        >>> @spmd.kernel
+        ... def leaky(x, slope):
+        ...     return x if x > 0 else slope * x
+        >>> spmd.print(leaky(spmd.distribute([-2.0, 1.0, 3.0]), slope=0.25))
+        [-0.5  1.   3. ]
+        """
         operands, translation = self._prepared(arguments, named)
         outs, dtypes = [] if out is None else list(out if isinstance(out, tuple) else [out]), translation.dtypes
         if outs and (
@@ -137,7 +159,23 @@ class FusedKernel(Translator):
     def sum(
         self, *arguments: ArrayLike | Key, axis: AxisLike = None, keepdims: bool = False, **named: ArrayLike | Key
     ) -> ShardedArray:
-        """The exact sum of the results, which are never all in memory."""
+        """The exact sum of the results, which are never all in memory.
+
+        Parameters
+        ----------
+        *arguments, **named
+            The function's arguments, as in a call. At least one is sharded.
+        axis, keepdims
+            As in `numpy.sum`.
+
+        Examples
+        --------
+        >>> @spmd.kernel
+        ... def squared_error(x, y):
+        ...     return (x - y) * (x - y)
+        >>> spmd.print(squared_error.sum(spmd.distribute([[3.0, 1.0, 4.0], [1.0, 5.0, 9.0]]), 1.0, axis=1))
+        [13. 80.]
+        """
         operands, translation = self._prepared(arguments, named)
         if len(translation.dtypes) > 1:
             raise TypeError("only a kernel with one result can be summed")
@@ -145,9 +183,22 @@ class FusedKernel(Translator):
         return apply(_KERNEL_SUM, (axes, bool(keepdims), translation), *operands)
 
 
-def kernel(fn: Callable[..., Any]) -> FusedKernel:
+def kernel(fn: Callable[..., object]) -> FusedKernel:
     """Decorator: a scalar function becomes one pass over its operands, with the same bits on CPU and GPU.
 
     Arithmetic has NumPy's types and is never fused or reordered. `docs/kernels.md` lists what it may hold.
+
+    Parameters
+    ----------
+    fn
+        A Python function of numbers that returns a number or a tuple of them. Its source must be at hand.
+
+    Examples
+    --------
+    >>> @spmd.kernel
+    ... def leaky(x, slope):
+    ...     return x if x > 0 else slope * x
+    >>> spmd.print(leaky(spmd.distribute([-2.0, 1.0, 3.0]), 0.25))
+    [-0.5  1.   3. ]
     """
     return FusedKernel(fn)  # type: ignore[arg-type]
