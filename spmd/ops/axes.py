@@ -80,7 +80,7 @@ def _transpose(self: ShardedArray, *axes: int | Sequence[int] | None) -> Sharded
     """
     if len(axes) == 1 and not isinstance(axes[0], int | np.integer):
         return transpose(self, axes[0])
-    return transpose(self, axes or None)
+    return transpose(self, axes or None)  # type: ignore[arg-type]
 
 
 @operation(np.swapaxes, runs=_TRANSPOSE, method="swapaxes")
@@ -200,10 +200,14 @@ def _set_imag(self: ShardedArray, value: ArrayLike) -> None:
     self.imag[...] = value
 
 
-ShardedArray.T = property(transpose, doc="A view with the axes reversed.")
-ShardedArray.mT = property(matrix_transpose, doc="A view with the last two axes swapped.")
-ShardedArray.real = property(real, _set_real, doc="A view of the real parts.")
-ShardedArray.imag = property(imag, _set_imag, doc="A view of the imaginary parts.")
+_PROPERTIES = {
+    "T": property(transpose, doc="A view with the axes reversed."),
+    "mT": property(matrix_transpose, doc="A view with the last two axes swapped."),
+    "real": property(real, _set_real, doc="A view of the real parts."),
+    "imag": property(imag, _set_imag, doc="A view of the imaginary parts."),
+}
+for _name, _property in _PROPERTIES.items():
+    setattr(ShardedArray, _name, _property)
 
 
 def _expanding(form: Form, axes: Axes) -> Viewing:

@@ -191,7 +191,7 @@ def where(condition: ArrayLike, x: ArrayLike = _UNSET, y: ArrayLike = _UNSET) ->
     [3. 0. 4. 0.]
     """
     if x is _UNSET:
-        return condition.nonzero()
+        return condition.nonzero()  # type: ignore[union-attr, return-value]
     if y is _UNSET:
         raise ValueError("either both or neither of x and y should be given")
     return apply(_WHERE, (), condition, x, y)
@@ -224,7 +224,7 @@ def clip(
     """
     low, high = a_min if min is None else min, a_max if max is None else max
     # Unlike the bounds, a Python number that is clipped counts as an array.
-    result = as_operand(np.asarray(a) if isinstance(a, int | float | complex) else a)
+    result: Any = as_operand(np.asarray(a) if isinstance(a, int | float | complex) else a)
     if result.dtype.kind in "iu":
         # As in NumPy, a Python integer beyond the dtype's range does not clip.
         limits = np.iinfo(result.dtype)
@@ -320,11 +320,13 @@ def isclose(
     >>> spmd.print(np.isclose(x, x + 1e-7))
     [False False  True]
     """
-    a, b = as_operand(a), as_operand(b)
-    b = b.astype(np.result_type(b.dtype, 1.0), copy=False) if hasattr(b, "dtype") else b * 1.0
+    # Any one of the four may be the sharded one, which no type can say.
+    x: Any = as_operand(a)
+    y: Any = as_operand(b)
+    y = y.astype(np.result_type(y.dtype, 1.0), copy=False) if hasattr(y, "dtype") else y * 1.0
     with np.errstate(invalid="ignore"):
-        close = (abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b) | (a == b)
-    return close | (np.isnan(a) & np.isnan(b)) if equal_nan else close
+        close = (abs(x - y) <= atol + rtol * abs(y)) & np.isfinite(y) | (x == y)
+    return close | (np.isnan(x) & np.isnan(y)) if equal_nan else close
 
 
 @operation(np.allclose, guarantee="device", waits=True)

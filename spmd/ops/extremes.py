@@ -75,8 +75,8 @@ def _extreme(
         return written_to(out, _complex_extreme(op, a, axes, keepdims))
     if initial is not None:
         initial = as_element(initial, a.dtype)
-    if mask is not True:
-        a = choose(mask, a, initial)
+        if mask is not True:
+            a = choose(mask, a, initial)
     result = apply(_EXTREMES[op], (axes, bool(keepdims), skips_nan), a)
     if initial is not None:
         better = getattr(np, f"f{op}" if skips_nan else f"{op}imum")

@@ -96,7 +96,7 @@ def local_map(
     def call(site: Site, blocks: Sequence[Array]) -> Array | tuple[Array, ...]:
         returned = fn(*[as_given(site, index, block) for index, block in enumerate(blocks)])
         is_tuple = type(returned) is tuple
-        results = [as_plain_array(each) for each in (returned if is_tuple else [returned])]
+        results = [as_plain_array(each) for each in (returned if type(returned) is tuple else [returned])]
         # From here on, any other reference to a result is someone else's.
         del returned
         for index in range(len(results)):

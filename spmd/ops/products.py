@@ -66,7 +66,7 @@ def _into(out: ShardedArray | None, product: ShardedArray) -> ShardedArray:
 
 
 def _operands(a: ArrayLike, b: ArrayLike, dtype: DTypeLike | None) -> tuple[ShardedArray, ShardedArray, np.dtype]:
-    if type(a) is not type(b) or type(a) is not ShardedArray:
+    if type(a) is not ShardedArray or type(b) is not ShardedArray:
         a, b = all_sharded(a, b)
     if dtype is None:
         return a, b, np.promote_types(a.dtype, b.dtype)
@@ -105,7 +105,7 @@ def vecdot(
     Examples
     --------
     >>> x = spmd.distribute([[3.0, 1.0, 4.0], [1.0, 5.0, 9.0]])
-    >>> spmd.print(np.vecdot(x, x))
+    >>> spmd.print(np.linalg.vecdot(x, x))
     [ 26. 107.]
     """
     a, b, dtype = _operands(x1, x2, dtype)
@@ -126,9 +126,9 @@ def vdot(a: ArrayLike, b: ArrayLike) -> ShardedArray:
 
     Examples
     --------
-    >>> z = spmd.distribute([1 + 2j, 3 - 4j, 5j])
-    >>> spmd.print(np.vdot(z, spmd.distribute([1.0, 2.0, 3.0])))
-    (7-9j)
+    >>> x, z = spmd.distribute([[3.0, 1.0, 4.0], [1.0, 5.0, 9.0]]), spmd.distribute([1 + 2j, 3 - 4j, 5j])
+    >>> spmd.print(np.vdot(x, x), np.vdot(z, x[0]))
+    133.0 (6-22j)
     """
     a, b, dtype = _operands(a, b, None)
     if a.size != b.size:
@@ -215,9 +215,11 @@ def matmul(
     Examples
     --------
     >>> a = spmd.distribute([[3.0, 1.0, 4.0], [1.0, 5.0, 9.0]])
-    >>> spmd.print(a @ spmd.distribute([[1.0, 0.0], [0.0, 1.0], [1.0, 1.0]]))
-    [[ 7.  5.]
-     [10. 14.]]
+    >>> spmd.print(a @ a.T)
+    [[ 26.  44.]
+     [ 44. 107.]]
+    >>> spmd.print(np.linalg.matmul(a, spmd.distribute([1.0, 0.0, 2.0])))
+    [11. 19.]
     """
     a, b, dtype = _operands(x1, x2, dtype)
     if dtype.kind != "f":
@@ -332,7 +334,7 @@ def _euclidean(x: ShardedArray, axes: Axes, keepdims: bool) -> ShardedArray:
 
 @operation(np.linalg.vector_norm, guarantee="device")
 def vector_norm(
-    x: ShardedArray, *, axis: AxisLike = None, keepdims: bool = False, ord: float | None = 2
+    x: ShardedArray, *, axis: AxisLike = None, keepdims: bool = False, ord: float | str | None = 2
 ) -> ShardedArray:
     """A norm over any axes. That of order 2 is the root of the exact sum of squares, which is rounded once.
 

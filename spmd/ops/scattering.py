@@ -117,11 +117,11 @@ def subtract_at(a: ShardedArray | Array, indices: Index, b: ArrayLike) -> None:
     >>> spmd.print(stock)
     [3 5 2]
     """
-    b = as_operand(b)
-    if hasattr(b, "dtype") and b.dtype.kind in "biu":
+    values = as_operand(b)
+    if not isinstance(values, (int, float, complex)) and values.dtype.kind in "biu":
         # In its own dtype the negative could wrap, where the bins' does not.
-        b = b.astype(np.int64 if a.dtype.kind in "biu" else np.promote_types(b.dtype, np.int64))
-    add_at(a, indices, -b)
+        values = values.astype(np.int64 if a.dtype.kind in "biu" else np.promote_types(values.dtype, np.int64))
+    add_at(a, indices, -values)  # type: ignore[operator]
 
 
 def _binning(site: Site, axes: Axes, keepdims: bool, length: int, dtype: np.dtype) -> Reduction:
@@ -203,15 +203,15 @@ def histogram_bin_edges(
         raise TypeError(f"bins={bins!r} is not supported on sharded arrays: give a number of bins, or their edges")
     refuse_masked([a, bins, range])
     bins = bins.gather() if type(bins) is ShardedArray else bins
-    range = (
-        None if range is None else tuple(each.gather()[()] if type(each) is ShardedArray else each for each in range)
-    )
+    limits = None
+    if range is not None:
+        limits = tuple(each.gather()[()] if type(each) is ShardedArray else each for each in range)
     a = a if type(a) is ShardedArray else np.asarray(a)
     dtype = np.dtype(np.uint8) if a.dtype == bool else a.dtype
     needs_ends = a.size and range is None and not np.ndim(bins)
     ends = (a.min(), a.max()) if needs_ends else ()
     resolve_together(ends)
-    return np.histogram_bin_edges(np.array([each.item() for each in ends], dtype), bins, range)
+    return np.histogram_bin_edges(np.array([each.item() for each in ends], dtype), bins, limits)  # type: ignore[arg-type]
 
 
 @operation(np.histogram, runs=_BIN, waits=True)

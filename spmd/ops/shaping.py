@@ -110,7 +110,7 @@ def _reshape(self: ShardedArray, *shape: ShapeLike, order: str = "C", copy: bool
     [[0. 1. 2.]
      [3. 4. 5.]]
     """
-    return reshape(self, shape[0] if len(shape) == 1 else shape, order, copy=copy)
+    return reshape(self, shape[0] if len(shape) == 1 else shape, order, copy=copy)  # type: ignore[arg-type]
 
 
 @array_method("flatten")

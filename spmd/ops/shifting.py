@@ -277,7 +277,7 @@ def diff(
     [3. 5. 7.] [2. 2. 2.]
     """
     if n == 0:
-        return a
+        return a  # type: ignore[return-value]
     if n < 0:
         raise ValueError(f"order must be non-negative but got {n}")
     mesh = all_sharded(a, *(each for each in (prepend, append) if each is not None))[0].mesh

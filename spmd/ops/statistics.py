@@ -59,8 +59,8 @@ def _variance(
     if mean is not None:
         centre = as_sharded(a.mesh, mean).astype(working, copy=False)
     elif fused:
-        divisor = count if keepdims else expand_dims(count, axes)
-        centre = exact_sum(NUMBERS, a.dtype, working, axes, True, a, divisor=divisor)
+        counts = count if keepdims or isinstance(count, int) else expand_dims(count, axes)
+        centre = exact_sum(NUMBERS, a.dtype, working, axes, True, a, divisor=counts)
     else:
         centre = mean_of(a, axes, working, keepdims=True, where=mask)
     if mask is not True and not fused:
@@ -69,9 +69,9 @@ def _variance(
     freedom = count - (int(ddof) if is_whole else ddof)
     # With no freedom left NumPy divides by zero, which gives Inf, but its `nanvar` of floats gives NaN.
     may_be_infinite = ddof > 0 and not (skips_nan and has_nan) and (type(count) is ShardedArray or freedom <= 0)
-    divisor = freedom if is_whole else None
+    divisor: int | ShardedArray | None = freedom if is_whole else None  # type: ignore[assignment]
     if is_whole and may_be_infinite:
-        divisor = np.maximum(freedom, 1) if type(count) is ShardedArray else 1
+        divisor = ufunc_(np.maximum, freedom, 1) if type(count) is ShardedArray else 1
     summing = _DEVIATIONS_OF_NUMBERS if fused else _DEVIATIONS
     source, real = np.finfo(working).dtype, np.finfo(asked).dtype
     if a.dtype.kind == "c":

@@ -34,7 +34,7 @@ def sum_of(name: str, term_for: Callable[[np.dtype], Term]) -> Contract:
         site: Site, axes: Axes, keepdims: bool, divisor: int | str | None, source: np.dtype, dtype: np.dtype
     ) -> Reduction:
         term = term_for(source)
-        if divisor != _EACH:
+        if not isinstance(divisor, str):
             return along_axes(ExactSum(term, dtype, axes, divisor), keepdims)
         shape = np.broadcast_shapes(*(layout.block_shape(site.rank) for layout in site.layouts[:-1]))
 
@@ -57,6 +57,6 @@ def exact_sum(
     divisor: int | ShardedArray | None = None,
 ) -> ShardedArray:
     """Of terms of the `source` dtype. It is divided, by an int or by an int64 for each result, before it is rounded."""
-    if type(divisor) is ShardedArray:
+    if isinstance(divisor, ShardedArray):
         return apply(summing, (axes, bool(keepdims), _EACH, source, dtype), *operands, divisor)
     return apply(summing, (axes, bool(keepdims), divisor, source, dtype), *operands)

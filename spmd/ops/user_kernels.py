@@ -23,6 +23,7 @@ from ..kernels.frontend.sources import remember_sources
 from ..kernels.frontend.translation import Translation, Translator
 from ..kernels.loops.casts import as_loop_operand
 from ..kernels.loops.mapping import Counter
+from ..kernels.math.calls import Operand as BlockOperand
 from ..kernels.math.calls import common_shape, run_function
 from ..kernels.random.philox import Key
 from ..kernels.reduce.dispatch import reducer_for, sum_dtype
@@ -37,9 +38,9 @@ _UNREAD = np.int64(0)
 
 def _inputs(
     translation: Translation, whole: tuple[int, ...], box: Box, blocks: Sequence[Array], outs: Sequence[Array] = ()
-) -> list[object]:
+) -> list[BlockOperand]:
     """The compiled function's operands, for the `box` of results of shape `whole`."""
-    inputs: list[object] = [Counter.of_box(whole, box) if translation.uses_index else _UNREAD]
+    inputs: list[BlockOperand] = [Counter.of_box(whole, box) if translation.uses_index else _UNREAD]
     for block, own in zip(blocks, translation.types):
         if own.literal:
             inputs.append(_UNREAD)
@@ -73,7 +74,7 @@ def _summing(site: Site, axes: Axes, keepdims: bool, translation: Translation) -
     # Its terms are never all in memory, so they are never sent in place of its tallies.
     reducer.full_bytes, reducer.usual_bytes = summing.full_bytes, 0
     return Reduction(
-        reducer, lambda blocks: (reducer, _inputs(translation, layout.shape, layout.box(site.rank), blocks))
+        reducer, lambda blocks: (reducer, _inputs(translation, layout.shape, layout.box(site.rank), blocks))  # type: ignore[arg-type, return-value]
     )
 
 
@@ -90,7 +91,7 @@ def _kernel_into(outs: int) -> Into:
 
 def _on_plain_arrays(translation: Translation, operands: Sequence[Operand | Opaque], outs: Sequence[Array]) -> object:
     backend = next((backend_of(each) for each in [*outs, *operands] if backend_of(each) is not CPU), CPU)
-    shape = common_shape([*operands, *outs])
+    shape = common_shape([*operands, *outs])  # type: ignore[list-item]
     if any(each.shape != shape or backend_of(each) is not backend for each in outs):
         raise ValueError(f"out must have shape {shape}, and be on the operands' device")
     blocks = [backend.adopt(each) if type(each) is np.ndarray else each for each in operands]
@@ -117,7 +118,7 @@ class FusedKernel(Translator):
             arguments = bound.args
         operands = [each if type(each) is Key else as_operand(each) for each in arguments]
         translation = self.translation_for(operands)
-        return [Opaque(each, hash(each)) if type(each) is Key else each for each in operands], translation
+        return [Opaque(each, hash(each)) if isinstance(each, Key) else each for each in operands], translation
 
     @operation(runs=_KERNEL, name="kernel")
     def __call__(
@@ -148,7 +149,7 @@ class FusedKernel(Translator):
         ):
             raise TypeError(f"out must be able to hold results of {', '.join(map(str, dtypes))}")
         if ShardedArray not in map(type, [*operands, *outs]):
-            computed = _on_plain_arrays(translation, operands, outs)
+            computed = _on_plain_arrays(translation, operands, outs)  # type: ignore[arg-type]
         elif outs:
             computed = apply(_kernel_into(len(outs)), (translation,), *operands, *map(checked_out, outs))
         else:
