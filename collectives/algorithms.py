@@ -43,16 +43,18 @@ def split_evenly(length: int, pieces: int) -> list[slice]:
     return [slice(*ends) for ends in pairwise(piece * size + min(piece, larger) for piece in range(pieces + 1))]
 
 
+def merge_one(
+    group: Group, call: str, reducer: Reducer, tally: Tally, ranks: Sequence[int], full_bytes: int, lineage: int = 0
+) -> Array:
+    """As `merge`, for the parts of one share."""
+    words = tally.words
+    if full_bytes > PAYLOAD_BYTES or len(ranks) < group.size or type(words) is not np.ndarray:
+        return merge(group, call, [Share(reducer, tally, ranks, full_bytes)], lineage)[0]
+    return reducer.finish(Tally(group.agree(call, ((words, reducer.merge),), lineage)[0], tally.window))
+
+
 def merge(group: Group, call: str, shares: Sequence[Share], lineage: int = 0) -> list[Array]:
     """A collective: each share's finished values. Small ones all travel with the header."""
-    reducer, tally, ranks, full_bytes = shares[0]
-    if (
-        len(shares) == 1
-        and full_bytes <= PAYLOAD_BYTES
-        and len(ranks) == group.size
-        and type(tally.words) is np.ndarray
-    ):
-        return [reducer.finish(Tally(group.agree(call, [(tally.words, reducer.merge)], lineage)[0], tally.window))]
     # Small tallies on a part of the mesh share a second round.
     rounds: dict[Sequence[int] | None, list[int]] = {None: []}
     room = PAYLOAD_BYTES
@@ -202,7 +204,7 @@ def allreduce(
     A contiguous `out` of the right dtype may be used for the result.
     """
     if share := piece_share(op, piece, ranks, largest):
-        return share.reducer.shaped(merge(group, call, [share], lineage)[0], piece.shape)
+        return share.reducer.shaped(merge_one(group, call, *share, lineage), piece.shape)
     reducer = piece_reducer(op, piece.dtype)
     group.agree(call, (), lineage)
     if out is None or out.dtype != reducer.dtype or not out.flags.c_contiguous:

@@ -21,7 +21,7 @@ from .algorithms import (
     Share,
     allreduce,
     combiner,
-    merge,
+    merge_one,
     piece_reducer,
     reduce_pieces,
     split_evenly,
@@ -80,7 +80,7 @@ class Communicator:
         full_bytes = prod(shape) * reducer.full_bytes
         share = Share(reducer, reducer.absorb(a, full=travels_with_header(full_bytes)), self._group.ranks, full_bytes)
         call = _described("allsum", None if axis is None else axes, dtype, shape, on_gpu(a))
-        return reducer.shaped(merge(self._group, call, [share])[0], shape)[()]
+        return reducer.shaped(merge_one(self._group, call, *share), shape)[()]
 
     @collective(guarantee="device", rule="reducer merge")
     @_in_turn

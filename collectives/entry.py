@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
+import linecache
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial, wraps
-from typing import Literal, ParamSpec, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar
 
 from ..kernels.backend.float_modes import ieee_mode, is_ieee_mode
 
@@ -69,6 +72,25 @@ def _hooked(call: Call) -> object:
         _inside.reset(token)
 
 
+def function_from(source: str, module: str, **scope: object) -> Any:
+    """The function that `source` defines. Stack traces show it as part of `module`."""
+    filename, defined = f"<{module} {zlib.crc32(source.encode()):08x}>", dict[str, object]()
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    exec(compile(source, filename, "exec"), {"__name__": module, **scope}, defined)
+    (function,) = defined.values()
+    return function
+
+
+# For a function whose arguments all go by position, such as `x[key]`. Packing them would take longer than it does.
+_ENTRY_BY_POSITION = """
+def entry_by_position({names}):
+    if HOOKS or not is_ieee_mode():
+        return entry({names})
+    return function({names})
+"""
+_TAKES_MORE = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+
+
 def entry_to(operation: Operation, function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """What users call in place of the operation's `function`."""
 
@@ -79,9 +101,18 @@ def entry_to(operation: Operation, function: Callable[Parameters, Result]) -> Ca
                 return entry(*arguments, **options)
         if HOOKS and not _inside.get():
             return _hooked(Call(operation, arguments, options))  # type: ignore[return-value]
-        return function(*arguments, **options)
+        return function(*arguments, **options) if options else function(*arguments)  # type: ignore[call-arg]
 
-    return entry
+    code = function.__code__
+    if (
+        code.co_posonlyargcount < code.co_argcount + code.co_kwonlyargcount
+        or function.__defaults__
+        or code.co_flags & _TAKES_MORE
+    ):
+        return entry
+    names = ", ".join(code.co_varnames[: code.co_argcount])
+    scope = {"HOOKS": HOOKS, "is_ieee_mode": is_ieee_mode, "entry": entry, "function": function}
+    return wraps(function)(function_from(_ENTRY_BY_POSITION.format(names=names), __name__, **scope))
 
 
 def collective(

@@ -12,6 +12,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -31,6 +32,7 @@ Steps = tuple[tuple[int, bool, bool], ...]
 
 #: A hash of the call, and its operands' lineage.
 _HEADER = struct.Struct("<qq")
+_WORDS = itemgetter(0)
 _DISAGREED = b"\xff" * HEADER_BYTES
 _TEXT = b"\xfd" * HEADER_BYTES
 _SHARED_ERRORS = (
@@ -89,8 +91,8 @@ def _disagreement(calls: list[dict[str, Any]]) -> CollectiveError:
         )
     return CollectiveError(
         f"ranks disagree about the arrays that reach a collective, {calls[0]['call']}. Here or earlier, some have used "
-        "another array, number or index than others, such as an unseeded random one, or have skipped an operation or "
-        "a write. `spmd check` finds the first line that differs:"
+        "another array, number or index than others, such as an unseeded random one, or have not made the same calls "
+        "in the same order. `spmd check` finds the first line that differs:"
         + by_rank([f"lineage {each['lineage'] % 2**64:016x} at {each['line']}" for each in calls])
     )
 
@@ -168,7 +170,7 @@ class Group:
         self, call: str, header: bytes, payloads: Payloads, steps: Steps, is_header: bool = True
     ) -> list[np.ndarray] | None:
         """Recursive doubling, in which one differing header reaches every rank. Then all give None."""
-        merged = [words for words, _ in payloads]
+        merged = list(map(_WORDS, payloads))
         if steps and (log := active_log.get()) is not None:
             if is_header or not log:
                 log.append(Collective(call, users_line()))

@@ -53,7 +53,10 @@ class Backend:
 
     def write(self, target: Array, values: Array | np.generic, mask: Array | np.generic | bool = True) -> None:
         """`np.copyto`, for `values` that may overlap the target."""
-        np.copyto(target, values, "unsafe", mask)
+        if mask is True:
+            target[...] = values
+        else:
+            np.copyto(target, values, "unsafe", mask)
 
     def write_rows(self, target: Array, places: tuple[Array, ...], rows: Array) -> None:
         """`target[places] = rows`. Of several rows for one place, the last stays."""

@@ -64,7 +64,9 @@ def writing(convert: Callable[[Array], Array], backend: Backend, has_vectors: bo
     """Copies values into `out`, or with a mask some of them. NumPy misses some overlaps where both are vectors."""
 
     def write(values: Array, mask: Array | bool = True, *, out: Sequence[Array]) -> None:
-        (target,), values = out, convert(values)
+        target = out[0]
+        if convert is not _unchanged:
+            values = convert(values)
         if has_vectors and values.strides != target.strides and backend.xp.may_share_memory(values, target):
             values = values.copy()
         backend.write(target, values, mask)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
@@ -24,22 +23,22 @@ else:
         __slots__ = ()
 
 
-class Source(ABC):
+class Source:
     """Where an array gets its values while its block may not hold them: a pending result, or a remote view's base."""
 
     __slots__ = ()
 
-    @abstractmethod
     def prepare(self, array: ShardedArray) -> None:
         """Makes the block hold the values. This may be a collective."""
+        raise NotImplementedError
 
-    @abstractmethod
     def prepare_alone(self, array: ShardedArray) -> bool:
         """The same with no message, or else it raises. It says whether a write to the block would count."""
+        raise NotImplementedError
 
-    @abstractmethod
     def describe(self, array: ShardedArray) -> str | None:
         """A word for the state of an array whose block is not to be shown."""
+        raise NotImplementedError
 
 
 class ShardedArray(Resident, Methods):

@@ -39,6 +39,8 @@ class require:
 
 
 def check_guarantee(name: str, declared: str, by_default: str = "layout") -> None:
+    if declared == "device":
+        return
     required = _required.get() or _checked(config.REQUIRED_GUARANTEE or by_default, "SPMD_REQUIRE")
     if _LEVELS[_checked(declared, "a guarantee")] < _LEVELS[required]:
         raise GuaranteeError(

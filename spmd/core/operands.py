@@ -16,7 +16,7 @@ from .array import ShardedArray
 from .forms import Form, form_for
 from .lineage import FEW_SAMPLES, MANY_SAMPLES, Token, array_token, number_token, text_token
 from .mesh import Mesh, common_mesh
-from .pending import Pending, resolve_together
+from .pending import Pending
 from .types import ArrayLike, Operand, Scalar
 from .views import check_with_all_ranks
 
@@ -30,66 +30,18 @@ class Opaque(NamedTuple, Generic[Value]):
     token: Token = 0
 
 
-#: What a plan is told of an operand: a sharded array's form, a plain array's shape and dtype, or else its type.
-Given = Form | tuple[tuple[int, ...], np.dtype] | type
-
 PYTHON_NUMBERS = (bool, int, float, complex)
 _NUMPY_NUMBERS = frozenset(np.dtype(code).type for code in "?bBhHiIlLqQefdFD")
-_READY = frozenset([ShardedArray, Opaque, *PYTHON_NUMBERS, *_NUMPY_NUMBERS])
+READY_TYPES = frozenset([ShardedArray, Opaque, *PYTHON_NUMBERS, *_NUMPY_NUMBERS])
 
 
 def as_operand(value: ArrayLike) -> Operand:
     """Python scalars stay as they are, since they take the dtype of the arrays that they meet."""
-    if type(value) in _READY:
+    if type(value) in READY_TYPES:
         return value
     array = as_plain_operand(value)
     array = array.astype(checked_dtype(array.dtype), copy=False)
     return array if array.ndim or on_gpu(array) else array[()]
-
-
-def unpack(operands: Sequence[ArrayLike | Opaque]) -> tuple[Mesh, tuple[Given, ...], list[Array], int]:
-    """Their mesh, what a plan is told of each, their blocks or values, and their joint lineage.
-
-    This reads them, so it resolves pending results and brings remote views up to date.
-    """
-    mesh, given, blocks, lineage = None, (), [], 0
-    for each in operands:
-        kind = type(each)
-        if kind is ShardedArray:
-            if each._source is not None:
-                _prepare(each, operands)
-            if each._mesh is not mesh:
-                mesh = each._mesh if mesh is None else common_mesh(mesh, each._mesh)
-            given += (each._form,)
-            lineage = hash((lineage, each._lineage ^ each._family.writes))
-            blocks.append(each._block)
-            continue
-        if kind is float or kind is int:
-            token = each if each > 0 else number_token(each)
-        else:
-            each, kind, token = _described(each)
-        given += (kind,)
-        lineage = hash((lineage, token))
-        blocks.append(each)
-    if mesh is None:
-        raise _needs_a_sharded_array()
-    return mesh, given, blocks, lineage
-
-
-def _prepare(array: ShardedArray, among: Sequence[object]) -> None:
-    if len(among) > 1 and isinstance(array._source, Pending):
-        resolve_together(among)
-    else:
-        array._source.prepare(array)
-
-
-def _described(value: ArrayLike | Opaque) -> tuple[Operand | Opaque, Given, Token]:
-    if type(value) is Opaque:
-        return value, Opaque, value.token
-    operand = as_operand(value)
-    if type(operand) in _READY:
-        return operand, type(operand), token_of(operand)
-    return operand, (operand.shape, operand.dtype), array_token(operand, FEW_SAMPLES)
 
 
 def token_of(operand: Operand, samples: int = FEW_SAMPLES) -> Token:
@@ -101,7 +53,7 @@ def token_of(operand: Operand, samples: int = FEW_SAMPLES) -> Token:
     return number_token(operand.item()) if isinstance(operand, np.generic) else array_token(operand, samples)
 
 
-def _needs_a_sharded_array() -> TypeError:
+def needs_a_sharded_array() -> TypeError:
     return TypeError("this needs a sharded array: make one with `spmd.distribute`")
 
 
@@ -111,7 +63,7 @@ def mesh_of(values: Sequence[object]) -> Mesh:
         if type(value) is ShardedArray and value._mesh is not mesh:
             mesh = common_mesh(mesh or value._mesh, value._mesh)
     if mesh is None:
-        raise _needs_a_sharded_array()
+        raise needs_a_sharded_array()
     return mesh
 
 
@@ -213,7 +165,7 @@ def all_sharded(*values: ArrayLike) -> list[ShardedArray]:
 
 def as_element(value: Scalar | ShardedArray, dtype: np.dtype) -> np.generic:
     """What `a[i] = value` stores. Unlike a cast, it raises for most values that `dtype` cannot hold."""
-    if type(value) not in _READY:
+    if type(value) not in READY_TYPES:
         refuse_masked(value)
     cell = np.empty(1, dtype)
     cell[0] = value

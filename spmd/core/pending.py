@@ -16,6 +16,8 @@ from .forms import Form
 if TYPE_CHECKING:
     from .mesh import Mesh
 
+#: What a pending array has for a block.
+NO_BLOCK = cast(Array, None)
 #: Called with each array that has just got its values.
 SETTLED_HOOKS: list[Callable[[ShardedArray], None]] = []
 
@@ -38,7 +40,7 @@ class Pending(Source):
         group = array._mesh._group
         with group.turn:
             if array._source is self:
-                _fill(array, self.values(group, array._lineage))
+                _fill(array, self.values(group, array._lineage), self.views)
 
     def prepare_alone(self, array: ShardedArray) -> bool:
         raise CollectiveError(
@@ -70,22 +72,17 @@ class PendingView(Pending):
         if self.base._source is not None:
             self.base._source.prepare(self.base)
         if array._source is self:
-            _fill(array, self.take(self.base._block))
-
-
-def pending_result(mesh: Mesh, form: Form, pending: Pending, lineage: int) -> ShardedArray:
-    return ShardedArray(mesh, form, None, lineage, pending)  # type: ignore[arg-type]
+            _fill(array, self.take(self.base._block), self.views)
 
 
 def with_value(mesh: Mesh, form: Form, block: Array, lineage: int) -> ShardedArray:
     """An array that is Partial or not, from this rank's block of its final values."""
     if form.layout.partial_axes:
-        return pending_result(mesh, form, _Known(block), lineage)
+        return ShardedArray(mesh, form, NO_BLOCK, lineage, _Known(block))
     return ShardedArray(mesh, form, block, lineage)
 
 
-def _fill(array: ShardedArray, block: Array) -> None:
-    views = cast(Pending, array._source).views
+def _fill(array: ShardedArray, block: Array, views: Sequence[weakref.ref[ShardedArray]]) -> None:
     array._block, array._form, array._source = block, array._form.resolved, None
     for hook in SETTLED_HOOKS:
         hook(array)
@@ -118,4 +115,5 @@ def resolve_together(values: Sequence[object]) -> None:
         with group.turn:
             merged = merge(group, ", with ".join(calls), shares, lineage)
         for array, share, finished in zip(arrays, shares, merged):
-            _fill(array, share.reducer.shaped(finished, array._form.block_shape))
+            views = cast(Pending, array._source).views
+            _fill(array, share.reducer.shaped(finished, array._form.block_shape), views)

@@ -19,7 +19,7 @@ from .array import ShardedArray, Source
 from .family import NO_FAMILY, Resident
 from .forms import Form
 from .mesh import Mesh
-from .pending import Pending, PendingView
+from .pending import NO_BLOCK, Pending, PendingView
 
 
 class Window(NamedTuple):
@@ -52,45 +52,39 @@ class IndexMap(Protocol):
         """Writes the view's block, or at least what is `written` of it, into the base's."""
 
 
-def _derived(base: ShardedArray, index_map: IndexMap, block: Array, source: Source | None) -> ShardedArray:
-    family = base._family
-    lineage = hash((index_map.salt, base._lineage ^ family.writes)) ^ family.writes
-    return ShardedArray(base._mesh, index_map.form, block, lineage, source, family)
-
-
-def local_view(base: ShardedArray, index_map: IndexMap, block: Array) -> ShardedArray:
+def local_view(base: ShardedArray, index_map: IndexMap, block: Array, lineage: int) -> ShardedArray:
     """The view whose `block` shares the memory of the base's."""
     family, source = base._family, base._source
     if not family.is_shared or family.loose_copy is not None:
-        base._shared_family()
-    if source is not None:
-        source = _InCopy(source.copy, source.offset + index_map.offset)  # type: ignore[attr-defined]
-    return _derived(base, index_map, block, source)
+        family = base._shared_family()
+    if source is not None and type(source) is _InCopy:
+        source = _InCopy(source.copy, source.offset + index_map.offset)
+    return ShardedArray(base._mesh, index_map.form, block, lineage ^ family.writes, source, family)
 
 
 def unread_view(base: ShardedArray, index_map: IndexMap) -> ShardedArray:
     """As `local_view`, of an array that may be pending or out of date. It sends nothing."""
-    pending = base._source
-    if not isinstance(pending, Pending):
-        return local_view(base, index_map, index_map.take(base._block))
-    base._shared_family()
-    view = _derived(base, index_map, base._block, PendingView(base, index_map.take))
+    pending, lineage = base._source, hash((index_map.salt, base._lineage ^ base._family.writes))
+    if pending is None or not isinstance(pending, Pending):
+        return local_view(base, index_map, index_map.take(base._block), lineage)
+    view = local_view(base, index_map, NO_BLOCK, lineage)
+    view._source = PendingView(base, index_map.take)
     pending.views = [*(each for each in pending.views if each() is not None), weakref.ref(view)]
     return view
 
 
-def remote_view(base: ShardedArray, index_map: IndexMap) -> ShardedArray:
+def remote_view(base: ShardedArray, index_map: IndexMap, lineage: int) -> ShardedArray:
     """Of a base that holds its values. This is a collective if the index map's `pull_call` is one."""
     was_shared, family = base._family.is_shared, base._shared_family()
     copy = _Copy(base, index_map, is_loose=not was_shared)
     copy.fetch(base)
     if copy.is_local and (not copy.block.size or base._form.backend.xp.may_share_memory(copy.block, base._block)):
-        return local_view(base, index_map, copy.block)
+        return local_view(base, index_map, copy.block, lineage)
     if index_map.pull_call:
         if family.watchers is None:
             family.watchers = weakref.WeakSet()
         family.watchers.add(copy)
-    return _derived(base, index_map, copy.block, _InCopy(copy, 0))
+    return ShardedArray(base._mesh, index_map.form, copy.block, lineage ^ family.writes, _InCopy(copy, 0), family)
 
 
 def note_write(array: ShardedArray, lineage: int, window: tuple[Form, Array, int] | None = None) -> None:

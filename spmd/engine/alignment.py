@@ -2,35 +2,50 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from typing import NamedTuple, cast
 
 from ..core.array import ShardedArray
+from ..core.dispatch import Operands, Options, Plan
 from ..core.forms import Form
 from ..core.mesh import Mesh
-from ..core.operands import Given, unpack
 from ..kernels.backend.devices import Array
 from ..rules import Layout, Rule
 from .maps import broadcasting_to, inferred, site_of
-from .plans import Operands, Site, inputs_of
+from .plans import Input, Primitive, Site, apply
 from .transfers import Fetch
 
 
-@lru_cache(maxsize=1024)
-def _alignment(goal: Rule | Layout | None, given: tuple[Given, ...]) -> tuple[Site, Fetch]:
-    inputs = inputs_of(given)
-    if isinstance(goal, Layout):
-        site = site_of(inputs, broadcasting_to(goal, inputs), goal)
-    else:
-        site = site_of(inputs, *inferred(goal, inputs))
-    return site, Fetch(inputs, site.layouts)
+class Aligned(NamedTuple):
+    site: Site
+    blocks: list[Array]
+    lineage: int
 
 
-def aligned(goal: Rule | Layout | None, operands: Operands) -> tuple[Site, list[Array], int]:
-    """The operands' blocks as a rule needs them, or as they broadcast to a layout, and their joint lineage."""
-    mesh, given, blocks, lineage = unpack(operands)
-    site, fetch = _alignment(goal, given)
-    fetch.run(mesh, blocks, lineage)
-    return site, blocks, lineage
+class _Align(Primitive):
+    def plan(self, inputs: tuple[Input, ...], options: Options) -> Plan:
+        (goal,) = options
+        if isinstance(goal, Layout):
+            return _AlignPlan(site_of(inputs, broadcasting_to(goal, inputs), goal))
+        return _AlignPlan(site_of(inputs, *inferred(cast(Rule, goal), inputs)))
+
+
+class _AlignPlan(Plan):
+    salt = 0
+
+    def __init__(self, site: Site) -> None:
+        self._site, self._fetch = site, Fetch(site.inputs, site.layouts)
+
+    def execute(self, mesh: Mesh, blocks: list[Array], lineage: int, operands: Operands) -> Aligned:  # type: ignore[override]
+        self._fetch.run(mesh, blocks, lineage)
+        return Aligned(self._site, blocks, lineage)
+
+
+_ALIGN = _Align("alignment", "device", "planned move")
+
+
+def aligned(goal: Rule | Layout, operands: Operands) -> Aligned:
+    """The operands' blocks as a rule needs them, or as they broadcast to a layout."""
+    return cast(Aligned, apply(_ALIGN, (goal,), *operands))
 
 
 def blocks_in(mesh: Mesh, target: Form, operands: Operands) -> tuple[list[Array], int]:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Sequence
-from functools import lru_cache
-from typing import NamedTuple
+from functools import lru_cache, partial
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..collectives.entry import Guarantee
 from ..core.array import ShardedArray
+from ..core.dispatch import Operands, Options, Plan
 from ..core.forms import Form, numpys_order, order_of_a_copy
 from ..core.guarantees import check_guarantee
 from ..core.mesh import Mesh, group_of
@@ -22,7 +24,7 @@ from ..kernels.backend.shapes import Axes, Box
 from ..kernels.loops.mapping import sliced
 from ..rules import Inference, Layout, Rule, catalog, infer, infer_reverse, parse
 from .pending import pieces_of
-from .plans import Input, Operands, Options, Plan, Primitive, Site
+from .plans import Input, Primitive, Site
 from .transfers import Fetch
 
 #: From here on it pays to work on a moved operand part by part, and to share a block among threads.
@@ -33,7 +35,7 @@ class Local(NamedTuple):
     """A map's local function for one site, and what it gives."""
 
     #: Called with the blocks and scalars. For a map that is applied into arrays, also with their blocks as `out`.
-    function: Callable[..., object]
+    function: Callable[..., Any]
     #: Of its results. Without them the function is asked, and the ranks' answers are compared.
     dtypes: Sequence[np.dtype] | None = None
     #: Whether it takes `out`, and works on any box of its operands.
@@ -76,7 +78,7 @@ class Map(Primitive):
         local = self.local(site, *options)
         if local.dtypes is None or output.partial_axes:
             return _OpenMapPlan(self, site, local)
-        return MapPlan(self, options, site, local)
+        return MapPlan(self, options, site, local, local.dtypes)
 
 
 def inferred(rule: str | Rule | None, inputs: Sequence[Input]) -> Inference:
@@ -131,6 +133,13 @@ def _shifted_operand(site: Site) -> int | None:
     return None
 
 
+def _giving_an_array(function: Callable[..., Array], xp: ModuleType) -> Callable[..., Array]:
+    """NumPy's own functions give a scalar for a result without axes."""
+    if type(function) is np.ufunc:
+        return partial(function, out=...)
+    return lambda *blocks: xp.asarray(function(*blocks))
+
+
 class _Blockwise(Plan):
     def __init__(self, primitive: Map, site: Site, local: Local, in_parts: bool = False) -> None:
         self._function = local.function
@@ -140,6 +149,7 @@ class _Blockwise(Plan):
         declared = local.guarantee or (primitive.name, primitive.guarantee)
         #: None for the strongest guarantee, which no program refuses.
         self._declared = None if declared[1] == "device" else declared
+        self._has_to_prepare = bool(self._declared or self._fetch)
 
     def _prepare(self, mesh: Mesh, blocks: list[Array], lineage: int) -> None:
         if self._declared:
@@ -155,29 +165,30 @@ class _Blockwise(Plan):
 
 
 class MapPlan(_Blockwise):
-    def __init__(self, primitive: Map, options: Options, site: Site, local: Local) -> None:
+    def __init__(self, primitive: Map, options: Options, site: Site, local: Local, dtypes: Sequence[np.dtype]) -> None:
         layout = local.layout or site.output
-        self._forms = [_result_form(site, local, layout, dtype) for dtype in local.dtypes]
-        self._form = self._forms[0] if len(self._forms) == 1 else None
-        self._salt, self._xp = primitive.salt(options, self._forms[0]), site.backend.xp
-        self._fills = bool(local.works_on_boxes and self._form and layout.largest_size >= LARGE_BLOCK)
+        self._forms = [_result_form(site, local, layout, dtype) for dtype in dtypes]
+        self.form, self._xp = self._forms[0], site.backend.xp
+        self.salt, self._is_single = primitive.salt(options, self.form), len(dtypes) == 1
+        self._fills = local.works_on_boxes and self._is_single and layout.largest_size >= LARGE_BLOCK
         super().__init__(primitive, site, local, in_parts=self._fills)
-        self._has_to_prepare = bool(self._declared or self._fetch)
+        if self._is_single and not layout.shape:
+            self._function = _giving_an_array(self._function, self._xp)
+        if self._is_single and not (self._has_to_prepare or self._fills):
+            self.local = self._function
 
     def execute(self, mesh: Mesh, blocks: list[Array], lineage: int, operands: Operands) -> ShardedArray:
-        lineage, form = hash((self._salt, lineage)), self._form
-        if self._has_to_prepare:
-            self._prepare(mesh, blocks, lineage)
+        self._prepare(mesh, blocks, lineage)
         result = self._filled(blocks) if self._fills else self._function(*blocks)
-        if form is not None:
-            return ShardedArray(mesh, form, result if form.ndim else self._xp.asarray(result), lineage)
-        return tuple(
+        if self._is_single:
+            return ShardedArray(mesh, self.form, result, lineage)
+        return tuple(  # type: ignore[return-value]
             ShardedArray(mesh, form, self._xp.asarray(block), hash((lineage, index)))
             for index, (form, block) in enumerate(zip(self._forms, result))
         )
 
     def _filled(self, blocks: list[Array]) -> Array:
-        shape, dtype = self._form.block_shape, self._form.dtype
+        shape, dtype = self.form.block_shape, self.form.dtype
         model = next((each for each in blocks if getattr(each, "shape", None) == shape), None)
         out = self._xp.empty(shape, dtype) if model is None or 0 in model.strides else self._xp.empty_like(model, dtype)
         if self._shifted is None:
@@ -195,6 +206,8 @@ def _described(name: str, *results: tuple[Layout, np.dtype]) -> tuple[str, int]:
 
 class _OpenMapPlan(_Blockwise):
     """For a function whose results are known only once it has run."""
+
+    salt = 0
 
     def __init__(self, primitive: Map, site: Site, local: Local) -> None:
         super().__init__(primitive, site, local)
@@ -259,7 +272,6 @@ class IntoPlan(_Blockwise):
         super().__init__(primitive, site, local, in_parts)
         self._outs, self._xp = outs, site.backend.xp
         self.salt = primitive.salt(options, site.inputs[-1].form)
-        self._has_to_prepare = bool(self._declared or self._fetch)
 
     def write(self, mesh: Mesh, blocks: list[Array], outs: tuple[Array, ...], lineage: int) -> None:
         if self._has_to_prepare:
@@ -278,11 +290,12 @@ class IntoPlan(_Blockwise):
         return block.copy() if type(block) is type(out) and self._xp.may_share_memory(block, out) else block
 
     def execute(self, mesh: Mesh, blocks: list[Array], lineage: int, operands: Operands) -> ShardedArray:
-        lineage, count = hash((self.salt, lineage)), self._outs
-        self.write(mesh, blocks[:-count], tuple(blocks[-count:]), lineage)
+        count = self._outs
         if count == 1:
+            self.write(mesh, blocks, (blocks.pop(),), lineage)
             note_write(operands[-1], lineage)
             return operands[-1]
+        self.write(mesh, blocks[:-count], tuple(blocks[-count:]), lineage)
         for index, out in enumerate(operands[-count:]):
             note_write(out, hash((lineage, index)))
         return tuple(operands[-count:])

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..collectives.entry import Guarantee
 from ..core.array import ShardedArray
+from ..core.dispatch import Operands, Options, Plan
 from ..core.forms import Form, order_of_a_copy
 from ..core.guarantees import check_guarantee
 from ..core.mesh import Mesh, group_of
@@ -14,7 +15,7 @@ from ..core.pending import with_value
 from ..kernels.backend.devices import Array
 from ..kernels.backend.shapes import Axes
 from ..rules import Layout
-from .plans import Input, Operands, Options, Plan, Primitive, apply
+from .plans import Input, Primitive, apply
 from .steps import Moving, Step
 from .transfers import joint_call
 
@@ -49,11 +50,11 @@ class _MovePlan(Plan):
     def __init__(self, primitive: Move, options: Options, source: Form, movement: Movement) -> None:
         self._primitive, self._movement = primitive, movement
         self._form = source.new(movement.layout, source.dtype, movement.order, source.is_scalar)
-        self._salt = primitive.salt(options, self._form)
+        self.salt = primitive.salt(options, self._form)
         self._call = joint_call(step.call for step in movement.steps) or movement.call
 
     def execute(self, mesh: Mesh, blocks: list[Array], lineage: int, operands: Operands) -> ShardedArray:
-        movement, form, lineage = self._movement, self._form, hash((self._salt, lineage))
+        movement, form = self._movement, self._form
         check_guarantee(self._primitive.name, self._primitive.guarantee)
         block = after_header(self._call, movement.steps, mesh, blocks[0], lineage)
         if movement.copies and form.backend.xp.may_share_memory(block, blocks[0]):

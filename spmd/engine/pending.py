@@ -3,55 +3,71 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from ..collectives.algorithms import Share, allreduce, combine_agreed, merge, piece_reducer, piece_share
+from ..collectives.algorithms import Share, allreduce, combine_agreed, merge_one, piece_reducer, piece_share
 from ..collectives.group import Group
 from ..core.array import ShardedArray
 from ..core.mesh import Mesh
 from ..core.operands import form_on
-from ..core.pending import Pending, pending_result
+from ..core.pending import NO_BLOCK, Pending
 from ..kernels.backend.devices import Array
 from ..kernels.backend.formats import checked_dtype
+from ..kernels.reduce.reducer import Reducer, Tally
 from ..kernels.reduce.sums import ExactSum
 from ..rules import Layout
 from .teams import sharing_ranks
 
 
+class Merging(NamedTuple):
+    """How the ranks will merge the tallies of one plan."""
+
+    call: str
+    ranks: Sequence[int]
+    #: The most bytes that any rank's full tally takes.
+    full_bytes: int
+    #: That of this rank's block of the result.
+    shape: tuple[int, ...]
+
+
 class PendingTally(Pending):
     """This rank's unrounded share of a reduction."""
 
-    def __init__(self, call: str, share: Share, shape: tuple[int, ...]) -> None:
-        self.call, self._share, self._shape = call, share, shape
+    def __init__(self, merging: Merging, reducer: Reducer, tally: Tally) -> None:
+        self._merging, self._reducer, self._tally = merging, reducer, tally
+        self.call = merging.call
 
     def share(self) -> Share | None:
-        return self._share
+        return Share(self._reducer, self._tally, self._merging.ranks, self._merging.full_bytes)
 
     def values(self, group: Group, lineage: int) -> Array:
-        (values,) = merge(group, self.call, [self._share], lineage)
-        return self._share.reducer.shaped(values, self._shape)
+        call, ranks, full_bytes, shape = self._merging
+        reducer = self._reducer
+        return reducer.shaped(merge_one(group, call, reducer, self._tally, ranks, full_bytes, lineage), shape)
 
 
 class PendingSums(PendingTally):
     """Too many exact sums to travel with a header. A rank holds cascades if they lost nothing, or else a tally."""
 
-    def __init__(self, call: str, share: Share, shape: tuple[int, ...], cascades: Array | None) -> None:
-        super().__init__(call, share, shape)
+    _reducer: ExactSum
+
+    def __init__(self, merging: Merging, reducer: ExactSum, tally: Tally, cascades: Array | None) -> None:
+        super().__init__(merging, reducer, tally)
         self._cascades = cascades
 
     def share(self) -> None:
         return None
 
     def values(self, group: Group, lineage: int) -> Array:
-        summing = self._share.reducer
-        assert isinstance(summing, ExactSum)
-        has_tally = np.array([self._cascades is None])
-        if not group.agree(self.call, [(has_tally, np.logical_or)], lineage)[0][0]:
-            combine = combine_agreed(group, self.call, self._share.ranks)
-            return summing.shaped(summing.finish_cascades(combine, self._cascades), self._shape)
-        if self._cascades is not None:
-            self._share, self._cascades = self._share._replace(tally=summing.tally_of(self._cascades)), None
+        summing, cascades = self._reducer, self._cascades
+        (has_tallies,) = group.agree(self.call, [(np.array([cascades is None]), np.logical_or)], lineage)[0]
+        if cascades is not None:
+            if not has_tallies:
+                combine = combine_agreed(group, self.call, self._merging.ranks)
+                return summing.shaped(summing.finish_cascades(combine, cascades), self._merging.shape)
+            self._tally, self._cascades = summing.tally_of(cascades), None
         return super().values(group, lineage)
 
 
@@ -71,4 +87,4 @@ def pieces_of(mesh: Mesh, layout: Layout, piece: Array, lineage: int) -> Sharded
     """The Partial array of which this rank has a `piece`. That is read later, so nobody else may hold it."""
     piece = piece.astype(checked_dtype(piece.dtype), copy=False)
     form = form_on(mesh, layout, piece_reducer(str(layout.partial_op), piece.dtype).dtype)
-    return pending_result(mesh, form, _PendingPieces(layout, piece, sharing_ranks(layout, mesh.rank)), lineage)
+    return ShardedArray(mesh, form, NO_BLOCK, lineage, _PendingPieces(layout, piece, sharing_ranks(layout, mesh.rank)))

@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from ..collectives.entry import Guarantee
 from ..core.array import ShardedArray
+from ..core.dispatch import Given, Options, Plan, applying
 from ..core.forms import Form
 from ..core.lineage import text_token
-from ..core.mesh import Mesh
-from ..core.operands import PYTHON_NUMBERS, Given, Opaque, replicated, unpack
+from ..core.operands import PYTHON_NUMBERS, Opaque, replicated
 from ..core.types import ArrayLike
-from ..kernels.backend.devices import Array, Backend
+from ..kernels.backend.devices import Backend
+from ..kernels.backend.memo import Memo
 from ..rules import Layout
-
-#: The arguments of a call that are no operands, such as axes and dtypes. Equal options share a plan.
-Options = tuple[Hashable, ...]
-Operands = Sequence[ArrayLike | Opaque]
 
 
 class Input(NamedTuple):
@@ -54,14 +51,6 @@ class Site(NamedTuple):
     @property
     def dtypes(self) -> list[np.dtype]:
         return [each.form.dtype for each in self.inputs]
-
-
-class Plan(ABC):
-    """All that can be worked out ahead of a call. It holds no mesh and no values."""
-
-    @abstractmethod
-    def execute(self, mesh: Mesh, blocks: list[Array], lineage: int, operands: Operands) -> ShardedArray:
-        """`blocks` holds each operand's block or plain value, and `lineage` is a hash of all of theirs."""
 
 
 class Primitive(ABC):
@@ -98,10 +87,19 @@ def inputs_of(given: tuple[Given, ...]) -> tuple[Input, ...]:
 
 
 @lru_cache(maxsize=1 << 14)
-def plan(primitive: Primitive, options: Options, given: tuple[Given, ...]) -> Plan:
+def plan(primitive: Primitive, options: Options, *given: Given) -> Plan:
     return primitive.plan(inputs_of(given), options)
 
 
-def apply(primitive: Primitive, options: Options, *operands: ArrayLike | Opaque) -> ShardedArray:
-    mesh, given, blocks, lineage = unpack(operands)
-    return plan(primitive, options, given).execute(mesh, blocks, lineage, operands)
+_applying = Memo(partial(applying, plan))
+#: `apply` itself, for callers that know their number of operands and cannot spare a call.
+apply_to_one, apply_to_two, apply_to_three = _applying[1,], _applying[2,], _applying[3,]
+
+
+def apply(primitive: Primitive, options: Options, /, *operands: ArrayLike | Opaque) -> ShardedArray:
+    """Executes the primitive's plan for these options and operands."""
+    return _applying[len(operands),](primitive, options, *operands)
+
+
+#: The same, typed for a primitive that gives a tuple.
+apply_for_several = cast("Callable[..., tuple[ShardedArray, ...]]", apply)

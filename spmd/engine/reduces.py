@@ -8,14 +8,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from ..collectives.algorithms import Share, travels_with_header
+from ..collectives.algorithms import travels_with_header
 from ..collectives.entry import Guarantee
 from ..core.array import ShardedArray
+from ..core.dispatch import Operands, Options, Plan
 from ..core.forms import numpys_order
 from ..core.guarantees import check_guarantee
 from ..core.mesh import Mesh
 from ..core.operands import Opaque
-from ..core.pending import Pending, pending_result, with_value
+from ..core.pending import NO_BLOCK, Pending, with_value
 from ..core.types import AxisLike
 from ..kernels.backend.devices import Array
 from ..kernels.backend.shapes import Axes
@@ -24,20 +25,22 @@ from ..kernels.reduce.reducer import Reducer, Tally
 from ..kernels.reduce.sums import ExactSum
 from ..rules import Layout, Rule, catalog, infer
 from .maps import inferred, site_of
-from .pending import PendingSums, PendingTally
-from .plans import Input, Operands, Options, Plan, Primitive, Site
+from .pending import Merging, PendingSums, PendingTally
+from .plans import Input, Primitive, Site
 from .teams import sharing_ranks, team_of
 from .transfers import Fetch
 
 # A pending result may take this much memory even where its input takes less.
 _SPARE_BYTES = 1 << 25
 
+_ALL_AXES = [tuple(range(ndim)) for ndim in range(65)]
+
 Bind = Callable[[list[Array]], tuple[Reducer, Sequence[Array]]]
 
 
 def checked_axes(axis: AxisLike, ndim: int) -> Axes:
     if axis is None:
-        return tuple(range(ndim))
+        return _ALL_AXES[ndim]
     if type(axis) is int and -ndim <= axis < ndim:
         return (axis % ndim,)
     if isinstance(axis, list | bool):
@@ -162,21 +165,25 @@ class _ReducePlan(Plan):
         if not reduction.is_partial:
             computed, output = computed.resolved(), output.resolved()
         self._order = reduction.order_like and numpys_order(reduction.order_like, [each.form for each in site.inputs])
-        self._form = first.new(output, reducer.dtype or first.dtype, self._order, is_scalar=True)
-        self._shape, self._salt = computed.block_shape(site.rank), primitive.salt(options, self._form)
+        self.form = first.new(output, reducer.dtype or first.dtype, self._order, is_scalar=True)
+        self._shape, self.salt = computed.block_shape(site.rank), primitive.salt(options, self.form)
         self._delivery = None
         if computed is not output:
-            result = Input(self._form.new(computed.resolved(), self._form.dtype), ShardedArray)
+            result = Input(self.form.new(computed.resolved(), self.form.dtype), ShardedArray)
             self._delivery = Fetch([result], [output.resolved()])
-        self._call = f"{primitive.name} to {self._form.dtype} {output.shape} of {', '.join(map(repr, site.layouts))}"
+        self._call = f"{primitive.name} to {self.form.dtype} {output.shape} of {', '.join(map(repr, site.layouts))}"
         self._full_bytes = output.largest_size * reducer.full_bytes
         self._is_small, self._is_gpu = travels_with_header(self._full_bytes), site.backend.is_gpu
         terms = max(layout.largest_size for layout in site.layouts) // max(site.output.largest_size, 1)
+        self._merging = Merging(self._call, self._ranks, self._full_bytes, self._shape)
         is_eager = not reducer.can_absorb or (terms >= reducer.eager_from and not self._is_gpu)
         self._stays_pending = len(self._ranks) > 1 and not is_eager
+        is_alone = len(self._ranks) == 1 and not (self._declared or self._fetch or self._bind or self._delivery)
+        if is_alone and reducer.dtype is not None and not output.partial_axes:
+            self.local = self._reduced_alone
 
     def execute(self, mesh: Mesh, blocks: list[Array], lineage: int, operands: Operands) -> ShardedArray:
-        lineage, reducer, form = hash((self._salt, lineage)), self._reducer, self._form
+        reducer, form = self._reducer, self.form
         if self._declared:
             check_guarantee(*self._declared)
         if self._fetch:
@@ -184,7 +191,7 @@ class _ReducePlan(Plan):
         if self._bind:
             reducer, blocks = self._bind(blocks)
         if self._stays_pending:
-            return pending_result(mesh, form, self._pending(reducer, blocks), lineage)
+            return ShardedArray(mesh, form, NO_BLOCK, lineage, self._pending(reducer, blocks))
         if len(self._ranks) == 1:
             block = reducer.reduce(*blocks)
         else:
@@ -199,10 +206,13 @@ class _ReducePlan(Plan):
             form = form.new(form.layout, block.dtype, self._order, is_scalar=True)
         return with_value(mesh, form, block, lineage)
 
+    def _reduced_alone(self, *blocks: Array) -> Array:
+        block = self._reducer.reduce(*blocks)
+        return block if block.shape == self._shape else block.reshape(self._shape)
+
     def _pending(self, reducer: Reducer, blocks: Sequence[Array]) -> Pending:
         if self._is_small or self._is_gpu or not isinstance(reducer, ExactSum):
-            share = Share(reducer, reducer.absorb(*blocks, full=self._is_small), self._ranks, self._full_bytes)
-            return PendingTally(self._call, share, self._shape)
+            return PendingTally(self._merging, reducer, reducer.absorb(*blocks, full=self._is_small))
         cascades = reducer.cascades(*blocks)
         tally = reducer.absorb(*blocks, full=False) if cascades is None else Tally(None)
-        return PendingSums(self._call, Share(reducer, tally, self._ranks, self._full_bytes), self._shape, cascades)
+        return PendingSums(self._merging, reducer, tally, cascades)

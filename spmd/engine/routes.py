@@ -11,17 +11,18 @@ import numpy as np
 
 from ..collectives.entry import Guarantee
 from ..core.array import ShardedArray
+from ..core.dispatch import Operands, Options, Plan
 from ..core.forms import Form
 from ..core.guarantees import check_guarantee
 from ..core.mesh import Mesh, group_of
 from ..core.operands import from_block
 from ..core.views import note_write
-from ..kernels.backend.devices import Array, as_unsigned, backend_of, to_host
+from ..kernels.backend.devices import Array, backend_of, to_host
 from ..kernels.backend.shapes import Axes
 from ..rules import Layout, Placement, Replicate, Shard
 from ..rules.grid import ranks_along, unravel
 from .maps import broadcasting_to, check_writable, inferred, site_of
-from .plans import Input, Operands, Options, Plan, Primitive, Site
+from .plans import Input, Primitive, Site
 from .teams import Team, team_of
 from .transfers import Fetch
 
@@ -129,7 +130,8 @@ class _Pairing:
         """The largest index, the complement of the least, and whether any is another rank's."""
         if 0 in self._rows.index_shape:
             return _LEAST, _LEAST, 0
-        if not own.start and (high := int(as_unsigned(block).max())) < own.stop:
+        # Seen as unsigned, a negative index is too large, so one pass checks both ends.
+        if not own.start and (high := int(block.view(np.uint64).max())) < own.stop:
             return high, ~0, 0
         high, low = int(block.max()), int(block.min())
         return high, ~low, low < own.start or high >= own.stop
@@ -194,10 +196,10 @@ class _PickPlan(Plan):
         count, others = len(self._rows.index_shape), self._rows.axes_first[len(axes) :]
         order = (*range(count), *(count + others.index(axis) for axis in form.order if axis in others))
         self._form = form.new(self._rows.layout, form.dtype, None if form.is_in_c_order else order)
-        self._salt = primitive.salt((axes,), self._form)
+        self.salt = primitive.salt((axes,), self._form)
 
     def execute(self, mesh: Mesh, blocks: list[Array], lineage: int, operands: Operands) -> ShardedArray:
-        primitive, rows, lineage = self._primitive, self._rows, hash((self._salt, lineage))
+        primitive, rows = self._primitive, self._rows
         check_guarantee(primitive.name, primitive.guarantee)
         with group_of(mesh).turn:
             self._fetch.run(mesh, blocks, lineage)
@@ -210,7 +212,7 @@ class _PutPlan(Plan):
     def __init__(self, primitive: Put, inputs: tuple[Input, ...], axes: Axes) -> None:
         form, indices, given = inputs[0].form, inputs[1:-1], _broadcast_indices(inputs[1:-1])
         check_writable(form)
-        self._primitive, self._salt = primitive, primitive.salt((axes,), form)
+        self._primitive, self.salt = primitive, primitive.salt((axes,), form)
         # Ranks with few bins for their terms add them up at home, and only the bins travel.
         bins = prod(form.shape[axis] for axis in axes)
         at_home = primitive.commute and bins * prod(form.layout.mesh) <= prod(given.shape)
@@ -227,7 +229,7 @@ class _PutPlan(Plan):
         self._call = f"{primitive.name} of {inputs[-1].form.dtype} into {form.dtype} in {working.layout}"
 
     def execute(self, mesh: Mesh, blocks: list[Array], lineage: int, operands: Operands) -> ShardedArray:
-        primitive, rows, lineage = self._primitive, self._rows, hash((self._salt, lineage))
+        primitive, rows = self._primitive, self._rows
         check_guarantee(primitive.name, primitive.guarantee)
         backend, target, shape = rows.form.backend, blocks[0], rows.layout.block_shape(rows.form.rank)
         with team_of(mesh, self._call, self._team, lineage) as team:
@@ -285,10 +287,10 @@ def _with_counts(layout: Layout, by_rank: tuple[int, ...]) -> Layout:
 class _SelectPlan(Plan):
     def __init__(self, primitive: Select, site: Site) -> None:
         self._primitive, self._site, self._fetch = primitive, site, Fetch(site.inputs, site.layouts)
-        self._salt, self._call = primitive.salt((), site.inputs[0].form), f"a selection from {site.layouts[0]}"
+        self.salt, self._call = primitive.salt((), site.inputs[0].form), f"a selection from {site.layouts[0]}"
 
     def execute(self, mesh: Mesh, blocks: list[Array], lineage: int, operands: Operands) -> ShardedArray:
-        primitive, output, lineage = self._primitive, self._site.output, hash((self._salt, lineage))
+        primitive, output = self._primitive, self._site.output
         check_guarantee(primitive.name, primitive.guarantee)
         self._fetch.run(mesh, blocks, lineage)
         kept = primitive.local(self._site, *blocks)

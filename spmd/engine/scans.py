@@ -8,13 +8,14 @@ import numpy as np
 
 from ..collectives.entry import Guarantee
 from ..core.array import ShardedArray
+from ..core.dispatch import Operands, Options, Plan
 from ..core.forms import numpys_order
 from ..core.guarantees import check_guarantee
 from ..core.mesh import Mesh
 from ..kernels.backend.devices import Array
 from ..rules import catalog, infer
 from ..rules.grid import ranks_along
-from .plans import Input, Operands, Options, Plan, Primitive
+from .plans import Input, Primitive
 from .teams import Team, team_of
 from .transfers import Fetch
 
@@ -41,7 +42,7 @@ class _ScanPlan(Plan):
         form, layout = source.form, source.form.layout
         self._primitive, self._axis, self._dtype = primitive, axis, dtype
         self._form = form.new(layout, dtype, numpys_order(lambda small: small.cumsum(axis), [form]))
-        self._salt = primitive.salt((axis,), self._form)
+        self.salt = primitive.salt((axis,), self._form)
         is_short = len(layout.cuts[axis]) > 2 and layout.largest_block[axis] < _SHORTEST_STRETCH
         if is_short and form.size > _FEW_LINES * form.shape[axis]:
             layout = infer(catalog.along((axis,), form.ndim), layout).output
@@ -51,7 +52,7 @@ class _ScanPlan(Plan):
         self._call = f"{primitive.name} to {dtype} along axis {axis} of {layout}"
 
     def execute(self, mesh: Mesh, blocks: list[Array], lineage: int, operands: Operands) -> ShardedArray:
-        primitive, lineage = self._primitive, hash((self._salt, lineage))
+        primitive = self._primitive
         check_guarantee(primitive.name, primitive.guarantee)
         self._there.run(mesh, blocks, lineage)
         with team_of(mesh, self._call, self._ranks, lineage) as team:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import wraps
 from typing import TypeVar
 
+from ..collectives.entry import HOOKS as HOOKS
 from ..collectives.entry import OPERATIONS, Guarantee, Operation, Parameters, Result, entry_to
 from ..core.array import ShardedArray
 from ..core.guarantees import check_guarantee

@@ -11,14 +11,15 @@ import numpy as np
 
 from ..core.forms import Form
 from ..core.mesh import Mesh
-from ..core.operands import from_block, unpack
+from ..core.operands import from_block
 from ..kernels.backend.devices import Array
 from ..rules import Layout
 from ..rules.planner import Maps
 from ..rules.reshaping import along_longest_axis, plan_reshape
-from .plans import Input, apply
+from .alignment import aligned
+from .plans import apply
 from .routes import PICK_ROWS
-from .transfers import Fetch, Transfer, transfer
+from .transfers import Transfer, transfer
 
 # A block of this many elements is no burden, however unevenly the ranks are loaded.
 _SMALL_BLOCK = 1 << 12
@@ -87,9 +88,7 @@ class _Rerouting:
         indices = (positions // prod(old[axis + 1 :]) % length for axis, length in enumerate(old))
         operands = from_block(mesh, self._source, block, 0), *(from_block(mesh, target, each, 0) for each in indices)
         picked = apply(PICK_ROWS, (tuple(range(len(old))),), *operands)
-        _, (form,), blocks, _ = unpack([picked])
-        Fetch([Input(form, type(picked))], [target]).run(mesh, blocks, 0)
-        return blocks[0]
+        return aligned(target, [picked]).blocks[0]
 
     @cached_property
     def inverse(self) -> _Rerouting:
@@ -103,12 +102,12 @@ def reshape_steps(form: Form, shape: tuple[int, ...]) -> tuple[Layout, list[Step
         whole, reshaped = layout.unsharded(range(form.ndim)), Layout(shape, layout.mesh, [])
         output = along_longest_axis(layout, shape)
         return output, [Moving(form, layout, whole), Reshaping(form, whole, reshaped), Moving(form, reshaped, output)]
-    aligned, flat, recut, output = plan_reshape(layout, shape)
-    if max(aligned.largest_size, output.largest_size) > 2 * layout.largest_size + _SMALL_BLOCK:
+    ready, flat, recut, output = plan_reshape(layout, shape)
+    if max(ready.largest_size, output.largest_size) > 2 * layout.largest_size + _SMALL_BLOCK:
         # A short first axis would leave the array to a few ranks.
         output = along_longest_axis(layout, shape)
         return output, [_Rerouting(form, layout, output)]
-    steps: list[Step] = [] if aligned is layout else [Moving(form, layout, aligned)]
+    steps: list[Step] = [] if ready is layout else [Moving(form, layout, ready)]
     if recut is flat:
-        return output, [*steps, Reshaping(form, aligned, output)]
-    return output, [*steps, Reshaping(form, aligned, flat), Moving(form, flat, recut), Reshaping(form, recut, output)]
+        return output, [*steps, Reshaping(form, ready, output)]
+    return output, [*steps, Reshaping(form, ready, flat), Moving(form, flat, recut), Reshaping(form, recut, output)]

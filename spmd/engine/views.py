@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from ..core.array import ShardedArray
+from ..core.dispatch import Operands, Options, Plan
 from ..core.forms import Form
 from ..core.lineage import text_token
 from ..core.mesh import Mesh
@@ -18,7 +19,7 @@ from ..kernels.backend.devices import Array
 from ..rules import Layout
 from .maps import Into, IntoPlan
 from .moves import after_header, after_steps
-from .plans import Input, Operands, Options, Plan, Primitive, apply, plan
+from .plans import Input, Primitive, apply, plan
 from .routes import ASSIGN_ROWS
 from .steps import Step, positions_in
 from .transfers import joint_call
@@ -57,7 +58,11 @@ class View(Primitive):
 
 def view_without_reading(primitive: View, options: Options, x: ShardedArray) -> ShardedArray:
     """For a view without steps. Properties give such views, so this resolves nothing and sends nothing."""
-    return unread_view(x, plan(primitive, options, (form_of(x),)))
+    return unread_view(x, plan(primitive, options, form_of(x)))
+
+
+def _copy_of(take: Callable[[Array], Array], block: Array) -> Array:
+    return take(block).copy()
 
 
 def _address(ghost: np.ndarray) -> int:
@@ -73,6 +78,8 @@ class ViewPlan(Plan):
         self._copies = is_scalar or (base.is_scalar and not keeps_scalars and ghost.flags.writeable)
         if self._copies:
             self.form = base.new(layout, ghost.dtype, None, is_scalar)
+        if self._copies and not self._steps:
+            self.local = partial(_copy_of, self.take)
         self.pull_call = joint_call(step.call for step in self._steps)
 
     @cached_property
@@ -84,12 +91,11 @@ class ViewPlan(Plan):
         return joint_call(step.call for step in self._steps_back)
 
     def execute(self, mesh: Mesh, blocks: list[Array], lineage: int, operands: Operands) -> ShardedArray:
-        if not self._copies:
-            if self._steps:
-                return remote_view(operands[0], self)
-            return local_view(operands[0], self, self.take(blocks[0]))
-        lineage = hash((self.salt, lineage))
-        return ShardedArray(mesh, self.form, self.read(mesh, blocks[0], lineage).copy(), lineage)
+        if self._copies:
+            return ShardedArray(mesh, self.form, self.read(mesh, blocks[0], lineage).copy(), lineage)
+        if self._steps:
+            return remote_view(operands[0], self, lineage)
+        return local_view(operands[0], self, self.take(blocks[0]), lineage)
 
     def read(self, mesh: Mesh, base: Array, lineage: int) -> Array:
         """The view's block, with no tie to the base."""
@@ -152,10 +158,10 @@ class Assign(Primitive):
 class _AssignPlan(Plan):
     def __init__(self, window: ViewPlan, arrangement: ViewPlan | None, writing: IntoPlan) -> None:
         self._window, self._arrangement, self._writing = window, arrangement, writing
-        self._salt = hash((window.salt, arrangement.salt if arrangement else 0))
+        self.salt = hash((window.salt, arrangement.salt if arrangement else 0))
 
     def execute(self, mesh: Mesh, blocks: list[Array], lineage: int, operands: Operands) -> ShardedArray:
-        window, lineage = self._window, hash((self._salt, lineage))
+        window = self._window
         part, value = window.take(blocks[0]), blocks[1]
         if self._arrangement:
             value = self._arrangement.read(mesh, value, lineage)

@@ -16,7 +16,7 @@ from ..core.forms import Form
 from ..core.operands import all_sharded, as_operand, form_of
 from ..core.types import ArrayLike, Casting, DTypeLike
 from ..engine.maps import Local, Map
-from ..engine.plans import Input, Site, apply
+from ..engine.plans import Input, Site, apply, apply_to_three
 from ..engine.specs import array_method, operation
 from ..kernels.backend.devices import Array
 from ..kernels.backend.formats import checked_dtype
@@ -124,7 +124,7 @@ def where(condition: ArrayLike, x: ArrayLike = _UNSET, y: ArrayLike = _UNSET) ->
         return condition.nonzero()
     if y is _UNSET:
         raise ValueError("either both or neither of x and y should be given")
-    return apply(_WHERE, (), condition, x, y)
+    return apply_to_three(_WHERE, (), condition, x, y)
 
 
 _CLIP = Map("clip", lambda site, dtype: Local(clipping(dtype, site.backend), [dtype]), guarantee="device")

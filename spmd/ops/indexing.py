@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from enum import Enum
 from types import EllipsisType
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from ..core.array import ShardedArray
 from ..core.operands import all_sharded, as_assigned, as_operand, as_sharded, form_of, in_order
 from ..core.types import ArrayLike, Index
-from ..engine.plans import Site, apply
+from ..engine.plans import Site, apply, apply_to_one, apply_to_two
 from ..engine.routes import ASSIGN_ROWS, PICK_ROWS, Put, Select
 from ..engine.specs import array_method, operation
 from ..kernels.backend.devices import Array
@@ -22,7 +23,7 @@ from .slicing import (
     INDEX,
     WHOLE,
     Ends,
-    assign_selection,
+    assign_plain,
     check_index,
     ends_of,
     extra_axes,
@@ -40,28 +41,41 @@ _VALID_INDICES = "only integers, slices, `...`, None and integer or boolean arra
 
 def _array_entry(entry: ArrayLike) -> Entry:
     """An int, or an array of integers or truth values."""
-    if isinstance(entry, str | bytes):
+    if isinstance(entry, (str, bytes)):
         raise IndexError(_VALID_INDICES)
     operand = as_operand(np.bool_(entry) if type(entry) is bool else entry)
-    if isinstance(entry, list | tuple | range) and not operand.size:
+    if isinstance(entry, (list, tuple, range)) and not operand.size:
         operand = operand.astype(np.intp)
     if type(operand) in (float, complex) or operand.dtype.kind not in "biu":
         raise IndexError(_VALID_INDICES)
     return operator.index(operand) if operand.dtype.kind != "b" and not operand.ndim else operand
 
 
-def index_entries(key: Index) -> tuple[tuple[Entry, ...], bool]:
-    """The key as a tuple, and whether it is free of arrays."""
+class KeyKind(Enum):
+    BASIC = "slices, integers, None and `...`"
+    #: As in NumPy, an array of one index gives a copy.
+    BASIC_BY_ARRAYS = "the same, with a sharded array for an integer"
+    ADVANCED = "arrays of indices or truth values"
+
+
+_IS_BASIC, _IS_ADVANCED = KeyKind.BASIC, KeyKind.ADVANCED
+
+
+def index_entries(key: Index) -> tuple[tuple[Entry, ...], KeyKind]:
     entries: tuple[Entry, ...] = ()
-    is_basic = True
+    kind = _IS_BASIC
     for entry in key if type(key) is tuple else (key,):
-        if type(entry) is slice:
-            entry = ends_of(entry)
-        elif not (type(entry) is int or entry is None or entry is ...):
-            entry = _array_entry(entry)
-            is_basic &= type(entry) is int
-        entries += (entry,)
-    return entries, is_basic
+        if type(entry) is int or entry is None or entry is ...:
+            entries += (entry,)
+        elif type(entry) is slice:
+            entries += (ends_of(entry),)
+        else:
+            entries += (_array_entry(entry),)
+            if type(entries[-1]) is not int:
+                kind = _IS_ADVANCED
+            elif type(entry) is ShardedArray and kind is _IS_BASIC:
+                kind = KeyKind.BASIC_BY_ARRAYS
+    return entries, kind
 
 
 def _is_mask(entry: Entry) -> bool:
@@ -160,24 +174,27 @@ class Picked:
 
 
 @operation(runs=INDEX, method="__getitem__", name="x[key]", waits=True)
-def getitem(x: ShardedArray, key: Index) -> ShardedArray:
-    entries, is_basic = index_entries(key)
-    if is_basic:
-        result = apply(INDEX, (entries,), x)
-        # As in NumPy, an array of one index gives a copy.
-        if type(key) is ShardedArray or (type(key) is tuple and ShardedArray in map(type, key)):
-            return np.copy(result) if result.ndim else result
-        return result
+def getitem(x: ShardedArray, key: Index, /) -> ShardedArray:
+    entries, kind = index_entries(key)
+    if kind is _IS_BASIC:
+        return apply_to_one(INDEX, (entries,), x)
+    if kind is not _IS_ADVANCED:
+        return np.copy(apply(INDEX, (entries,), x))
+    if type(key) is ShardedArray and key.dtype.kind != "b" and x.ndim:
+        return apply_to_two(PICK_ROWS, ((0,),), x, key)
     if (mask := _lone_mask(x, entries)) is not None:
         return apply(_MASKED, (mask.ndim,), x, mask)[0]
     return Picked(x, entries).read()
 
 
 @operation(runs=ASSIGN, method="__setitem__", name="x[key] = value", waits=True)
-def setitem(x: ShardedArray, key: Index, value: ArrayLike) -> None:
-    entries, is_basic = index_entries(key)
-    if is_basic:
-        assign_selection(x, entries, value)
+def setitem(x: ShardedArray, key: Index, value: ArrayLike, /) -> None:
+    entries, kind = index_entries(key)
+    if kind is not _IS_ADVANCED:
+        if type(value) is ShardedArray:
+            apply_to_two(ASSIGN, (entries, False), x, value)
+        else:
+            assign_plain(x, entries, value)
         return
     value = as_assigned(value, x.dtype)
     if value.ndim > 1 and len(entries) == 1 and _is_mask(entries[0]) and entries[0].shape == x.shape:

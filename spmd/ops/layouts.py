@@ -99,14 +99,11 @@ def resolve(*arrays: object) -> tuple[object, ...]:
 
 
 @operation(guarantee="device", moves="reducer merge", waits=True, name="float, int, bool, item")
-def _scalar(x: ShardedArray) -> np.ndarray:
-    if x.shape:
+def _scalar(x: ShardedArray, /) -> np.ndarray:
+    if form_of(x).ndim:
         raise TypeError("only 0-dimensional arrays can be converted to Python scalars")
-    return to_host(block_of(x))
-
-
-def _only_element(x: ShardedArray) -> np.ndarray:
-    return gather(x) if x.shape else _scalar(x)
+    block = block_of(x)
+    return block if type(block) is np.ndarray else to_host(block)
 
 
 @array_method("item")
@@ -114,7 +111,7 @@ def _item(self: ShardedArray) -> complex:
     """Its only element, as a Python number. All ranks call this."""
     if self.size != 1:
         raise ValueError("can only convert an array of size 1 to a Python scalar")
-    return _only_element(self).item()
+    return (gather(self) if self.ndim else _scalar(self)).item()
 
 
 @array_method("__float__")
@@ -141,9 +138,11 @@ def _index(self: ShardedArray) -> int:
 
 @array_method("__bool__")
 def _truth(self: ShardedArray) -> bool:
+    if not self.ndim:
+        return bool(_scalar(self))
     if self.size != 1:
         raise ValueError(f"the truth value of an array of shape {self.shape} is ambiguous: use any() or all()")
-    return bool(_only_element(self))
+    return bool(gather(self))
 
 
 @array_method("__format__")

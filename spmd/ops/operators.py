@@ -10,9 +10,12 @@ from ..core.advice import unsupported
 from ..core.array import ShardedArray
 from ..core.operands import form_of
 from ..core.types import ArrayLike
-from ..engine.specs import IMPLEMENTATIONS, array_method, install_method
+from ..engine.plans import apply_to_three, apply_to_two
+from ..engine.specs import HOOKS, IMPLEMENTATIONS, array_method, install_method
+from ..kernels.backend.float_modes import is_ieee_mode
 from ..kernels.math.powers import power_shortcut
-from .ufuncs import ufunc_
+from .products import matmul
+from .ufuncs import UFUNC, UFUNC_INTO, ufunc_
 
 _UNARY = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
 _COMPARISONS = {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
@@ -28,7 +31,6 @@ _ARITHMETIC = {
     "xor": np.bitwise_xor,
     "lshift": np.left_shift,
     "rshift": np.right_shift,
-    "matmul": np.matmul,
 }
 _TAKEN = frozenset([ShardedArray, int, float])
 
@@ -46,20 +48,17 @@ def _unary(ufunc: np.ufunc) -> Callable[[ShardedArray], ShardedArray]:
     return method
 
 
-def _forward(ufunc: np.ufunc) -> Operator:
+def _binary(ufunc: np.ufunc, is_reflected: bool = False) -> Operator:
+    options, has_own_front = (ufunc,), ufunc in (np.matmul, np.power)
+
     def method(self: ShardedArray, other: ArrayLike) -> ShardedArray:
         if type(other) not in _TAKEN and _opts_out(other):
             return NotImplemented
-        return ufunc_(ufunc, self, other)
-
-    return method
-
-
-def _reflected(ufunc: np.ufunc) -> Operator:
-    def method(self: ShardedArray, other: ArrayLike) -> ShardedArray:
-        if type(other) not in _TAKEN and _opts_out(other):
-            return NotImplemented
-        return ufunc_(ufunc, other, self)
+        first, second = (other, self) if is_reflected else (self, other)
+        # With nothing for the entry to do, going round it saves a quarter of a small call.
+        if HOOKS or has_own_front or not is_ieee_mode():
+            return ufunc_(ufunc, first, second)
+        return apply_to_two(UFUNC, options, first, second)
 
     return method
 
@@ -69,14 +68,20 @@ def _target(array: ShardedArray) -> tuple[ShardedArray] | None:
 
 
 def _in_place(ufunc: np.ufunc) -> Operator:
+    options, has_own_front = (ufunc,), ufunc is np.matmul
+
     def method(self: ShardedArray, other: ArrayLike) -> ShardedArray:
-        return ufunc_(ufunc, self, other, out=_target(self))
+        if HOOKS or has_own_front or not is_ieee_mode():
+            return ufunc_(ufunc, self, other, out=_target(self))
+        if form_of(self).is_scalar:
+            return apply_to_two(UFUNC, options, self, other)
+        return apply_to_three(UFUNC_INTO, options, self, other, self)
 
     return method
 
 
 def _equality(ufunc: np.ufunc) -> Operator:
-    forward = _forward(ufunc)
+    forward = _binary(ufunc)
 
     def method(self: ShardedArray, other: ArrayLike) -> ShardedArray:
         if other is None or isinstance(other, str):
@@ -89,10 +94,10 @@ def _equality(ufunc: np.ufunc) -> Operator:
 for _name, _ufunc in _UNARY.items():
     install_method(f"__{_name}__", _unary(_ufunc))
 for _name, _ufunc in (_COMPARISONS | _ARITHMETIC | {"divmod": np.divmod}).items():
-    install_method(f"__{_name}__", _forward(_ufunc))
-for _name, _ufunc in (_ARITHMETIC | {"divmod": np.divmod, "pow": np.power}).items():
-    install_method(f"__r{_name}__", _reflected(_ufunc))
-for _name, _ufunc in _ARITHMETIC.items():
+    install_method(f"__{_name}__", _binary(_ufunc))
+for _name, _ufunc in (_ARITHMETIC | {"divmod": np.divmod, "pow": np.power, "matmul": np.matmul}).items():
+    install_method(f"__r{_name}__", _binary(_ufunc, is_reflected=True))
+for _name, _ufunc in (_ARITHMETIC | {"matmul": np.matmul}).items():
     install_method(f"__i{_name}__", _in_place(_ufunc))
 install_method("__eq__", _equality(np.equal))
 install_method("__ne__", _equality(np.not_equal))
@@ -102,6 +107,13 @@ def _power(base: ShardedArray, exponent: ArrayLike, out: tuple[ShardedArray] | N
     if shortcut := power_shortcut(exponent, base.dtype):
         return ufunc_(shortcut, base, out=out)
     return ufunc_(np.power, base, exponent, out=out)
+
+
+@array_method("__matmul__")
+def _matrix_product(self: ShardedArray, other: ArrayLike) -> ShardedArray:
+    if type(other) not in _TAKEN and _opts_out(other):
+        return NotImplemented
+    return ufunc_(np.matmul, self, other) if HOOKS else matmul(self, other)
 
 
 @array_method("__pow__")

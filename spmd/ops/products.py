@@ -14,7 +14,7 @@ from ..core.array import ShardedArray
 from ..core.forms import Form
 from ..core.operands import all_sharded, form_of, in_order
 from ..core.types import ArrayLike, DTypeLike
-from ..engine.plans import Site, apply
+from ..engine.plans import Site, apply_to_two
 from ..engine.reduces import Contract, Reduction, Together, checked_axes
 from ..engine.specs import operation
 from ..kernels.backend.devices import Array, as_complex, as_real
@@ -68,7 +68,8 @@ def _operands(a: Any, b: Any, dtype: Any) -> tuple[ShardedArray, ShardedArray, n
     if type(a) is not type(b) or type(a) is not ShardedArray:
         a, b = all_sharded(a, b)
     if dtype is None:
-        return a, b, np.promote_types(a.dtype, b.dtype)
+        first, second = a.dtype, b.dtype
+        return a, b, first if first is second else np.promote_types(first, second)
     dtype = checked_dtype(dtype)
     return a.astype(dtype, casting="same_kind", copy=False), b.astype(dtype, casting="same_kind", copy=False), dtype
 
@@ -181,7 +182,7 @@ def matmul(
             return _into(out, _dot_of_last_axes(a, b.mT, dtype))
         if dtype.kind == "c" and suits_dots(a.shape, b.shape, dtype, form_of(a).backend):
             return _into(out, in_order(_dot_of_last_axes(expand_dims(a, -2), expand_dims(b.mT, -3), dtype), None))
-    product = apply(_MATMUL, (dtype,), a, b)
+    product = apply_to_two(_MATMUL, (dtype,), a, b)
     return product if out is None else _into(out, product)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from ..core.array import ShardedArray
 from ..core.operands import as_element, as_sharded, mesh_of
 from ..core.types import ArrayLike, AxisLike, DTypeLike, Scalar
-from ..engine.plans import apply
+from ..engine.plans import apply, apply_to_one
 from ..engine.reduces import Reduce, checked_axes
 from ..engine.specs import operation
 from ..kernels.backend.formats import checked_dtype
@@ -83,7 +83,7 @@ def _accumulated(
     where: ArrayLike,
 ) -> ShardedArray:
     if dtype is out is initial is None and where is True:
-        return apply(primitive, (checked_axes(axis, a.ndim), bool(keepdims)), a)
+        return apply_to_one(primitive, (checked_axes(axis, a.ndim), bool(keepdims)), a)
     a, mask = with_mask(a, where)
     axes, identity = checked_axes(axis, a.ndim), int(primitive is _PRODUCT)
     dtype = result_dtype(sum_dtype(a.dtype), dtype, out)

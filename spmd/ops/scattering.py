@@ -24,7 +24,7 @@ from ..kernels.backend.shapes import Axes
 from ..kernels.loops.states import Combine, alone
 from ..kernels.reduce.bin_search import bins_of
 from ..kernels.reduce.bin_sums import bin_sums
-from .indexing import Picked, index_entries
+from .indexing import KeyKind, Picked, index_entries
 
 _INTP = np.dtype(np.intp)
 # With this many bins for each term, it pays to find the bins that get any.
@@ -66,7 +66,7 @@ def _around(mesh: Mesh, plain: Array) -> ShardedArray:
 @operation((np.add, "at"), runs=_ADD_ROWS, waits=True, name="add.at")
 def add_at(a: Any, indices: Any, b: Any) -> None:
     """A plain `a`, which every rank has, gets the terms of all ranks."""
-    entries, is_basic = index_entries(indices)
+    entries, kind = index_entries(indices)
     mesh = mesh_of([a, b, *(indices if type(indices) is tuple else [indices])])
     if type(a) is not ShardedArray and not isinstance(a, backend_for(mesh.device).xp.ndarray):
         raise TypeError(f"add.at needs a sharded array, or a plain one on the mesh's device, not {type(a).__name__}")
@@ -76,7 +76,7 @@ def add_at(a: Any, indices: Any, b: Any) -> None:
     wraps = values.dtype.kind in "iu" and target.dtype.kind in "iu"
     if not wraps and not np.can_cast(values.dtype, target.dtype, "same_kind"):
         raise TypeError(f"add.at cannot add {values.dtype} values to {target.dtype} bins: cast one of them")
-    if is_basic:
+    if kind is not KeyKind.ADVANCED:
         target[indices] = target[indices] + (values.astype(target.dtype) if wraps else values)
         return
     Picked(target, entries).write(_ADD_ROWS, values)

@@ -14,7 +14,7 @@ from ..core.array import ShardedArray
 from ..core.forms import Form
 from ..core.operands import as_assigned, as_element
 from ..core.types import ArrayLike
-from ..engine.plans import apply
+from ..engine.plans import apply, apply_to_two
 from ..engine.steps import Moving, Reshaping, Step
 from ..engine.views import Assign, Assignment, View, Viewing
 from ..rules import Layout
@@ -36,7 +36,8 @@ def ends_of(part: slice) -> Ends:
     if (start is None or type(start) is int) and (stop is None or type(stop) is int) and step is None:
         return start, stop, None
     # Nothing that equals an integer without being one may share its plan.
-    return tuple(None if end is None else operator.index(end) for end in (start, stop, step))
+    start, stop, step = [None if end is None else operator.index(end) for end in (start, stop, step)]
+    return start, stop, step
 
 
 def spelled_out(key: Sequence[Entry], ndim: int, indexed: int) -> list[Entry | Ends]:
@@ -195,13 +196,11 @@ def _assigning(target: Form, value: Form, key: BasicKey, is_sequence: bool) -> A
 ASSIGN = Assign("x[key] = value", _assigning, WRITE)
 
 
-def assign_selection(x: ShardedArray, key: BasicKey, value: ArrayLike) -> None:
-    is_sequence = False
-    if type(value) is not ShardedArray:
-        is_sequence = isinstance(value, list | tuple)
-        is_element = is_sequence and len(key) == x.ndim and all(type(each) is int for each in key)
-        if is_element or isinstance(value, int | float | complex | np.generic):
-            value = as_element(value, x.dtype)
-        else:
-            value = as_assigned(value, x.dtype)
-    apply(ASSIGN, (key, is_sequence), x, value)
+def assign_plain(x: ShardedArray, key: BasicKey, value: ArrayLike) -> None:
+    is_sequence = isinstance(value, (list, tuple))
+    is_element = is_sequence and len(key) == x.ndim and all(type(each) is int for each in key)
+    if is_element or isinstance(value, (int, float, complex, np.generic)):
+        value = as_element(value, x.dtype)
+    else:
+        value = as_assigned(value, x.dtype)
+    apply_to_two(ASSIGN, (key, is_sequence), x, value)

@@ -245,7 +245,7 @@ def test_a_replicated_block_is_read_only():
         (lambda x: spmd.Mesh(device="tpu"), ValueError, "unknown device"),
         (lambda x: x.astype(np.longdouble), TypeError, "is not supported"),
         (lambda x: spmd.distribute(np.array(["a"])), TypeError, "<U1 is not supported"),
-        (lambda x: spmd.distribute(np.zeros(3 + x.mesh.rank)), ValueError, "use from_local"),
+        (lambda x: spmd.distribute(np.zeros(3 + x.mesh.rank)), ValueError, "blocks with from_local"),
         (lambda x: spmd.distribute(None if x.mesh.rank else [1]), TypeError, "root="),
         (lambda x: x + spmd.zeros((4, 3), mesh=spmd.Mesh((1, 2))), ValueError, "different meshes"),
         (lambda x: x + np.zeros(2), ValueError, "could not be broadcast"),

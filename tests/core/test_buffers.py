@@ -171,7 +171,14 @@ def replica():
 
 def test_read_only_blocks_refuse_dlpack(replica):
     x = spmd.ones((3, 3), mesh=spmd.Mesh(device="cpu"))
-    for block in (replica, replica[1:], replica.T, replica.reshape(-1), np.flip(replica), x[::-1].local):
+    for block in (
+        replica,
+        replica[1:],
+        replica.T,
+        replica.reshape(-1),
+        np.flip(replica),
+        np.broadcast_to(x, (2, 3, 3)).local,
+    ):
         with pytest.raises(BufferError, match=r"block\.copy\(\)"):
             block.__dlpack__(max_version=(1, 0))
         for exported in (np.from_dlpack(block, copy=True), np.from_dlpack(block.copy())):

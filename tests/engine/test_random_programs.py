@@ -28,6 +28,7 @@ ALL_DTYPES = [*QUICK_DTYPES, "float32", "float16", "complex128", "uint8", "int32
 LOWERED = [
     (maps, "LARGE_BLOCK", 6),
     (library, "ELEMENTS_FOR_A_THREAD", 2),
+    (operands, "ELEMENTS_FOR_A_THREAD", 2),
     (threads, "ELEMENTS_FOR_A_THREAD", 2),
     (threads, "thread_count", lambda: 3),
     (mapping, "_MANY", 4),

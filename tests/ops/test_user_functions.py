@@ -205,7 +205,7 @@ def test_local_map_checks_the_blocks():
         with pytest.raises(ValueError, match="the rule calls for"):
             spmd.local_map(lambda a: a[1:], x)
         if mesh.size > 1:
-            with pytest.raises(spmd.CollectiveError, match="a local_map of <lambda> that gave float32"):
+            with pytest.raises(spmd.CollectiveError, match="local_map of <lambda>, which gave float32"):
                 spmd.local_map(lambda a: a.astype("f" if mesh.rank else "d"), x).gather()
         same = spmd.local_map(lambda a: a, x)
         same += 1
