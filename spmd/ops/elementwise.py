@@ -16,7 +16,7 @@ from ..core.forms import Form
 from ..core.operands import all_sharded, as_operand, form_of
 from ..core.types import ArrayLike, Casting, DTypeLike
 from ..engine.maps import Local, Map
-from ..engine.plans import Input, Site, apply
+from ..engine.plans import Input, Site, apply, apply_to_three
 from ..engine.specs import array_method, operation
 from ..kernels.backend.devices import Array
 from ..kernels.backend.formats import checked_dtype
@@ -182,7 +182,7 @@ def where(condition: ArrayLike, x: ArrayLike = _UNSET, y: ArrayLike = _UNSET) ->
     Parameters
     ----------
     condition, x, y
-        As in `numpy.where`. Any but one of them may be plain. With `condition` alone this is `nonzero`.
+        As in `numpy.where`. All but one of them may be plain. With `condition` alone this is `nonzero`.
 
     Examples
     --------
@@ -194,7 +194,7 @@ def where(condition: ArrayLike, x: ArrayLike = _UNSET, y: ArrayLike = _UNSET) ->
         return condition.nonzero()  # type: ignore[union-attr, return-value]
     if y is _UNSET:
         raise ValueError("either both or neither of x and y should be given")
-    return apply(_WHERE, (), condition, x, y)
+    return apply_to_three(_WHERE, (), condition, x, y)
 
 
 _CLIP = Map("clip", lambda site, dtype: Local(clipping(dtype, site.backend), [dtype]), guarantee="device")
@@ -320,7 +320,7 @@ def isclose(
     >>> spmd.print(np.isclose(x, x + 1e-7))
     [False False  True]
     """
-    # Any one of the four may be the sharded one, which no type can say.
+    # Only one of the four has to be sharded, which no type can say.
     x: Any = as_operand(a)
     y: Any = as_operand(b)
     y = y.astype(np.result_type(y.dtype, 1.0), copy=False) if hasattr(y, "dtype") else y * 1.0

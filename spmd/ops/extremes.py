@@ -93,7 +93,7 @@ def max_(
     initial: Scalar | None = None,
     where: ArrayLike = True,
 ) -> ShardedArray:
-    """The largest elements. Any NaN gives NaN, and +0 counts as larger than -0.
+    """The largest elements. One NaN gives NaN, and +0 counts as larger than -0.
 
     Parameters
     ----------
@@ -118,7 +118,7 @@ def min_(
     initial: Scalar | None = None,
     where: ArrayLike = True,
 ) -> ShardedArray:
-    """The smallest elements. Any NaN gives NaN, and -0 counts as smaller than +0.
+    """The smallest elements. One NaN gives NaN, and -0 counts as smaller than +0.
 
     Parameters
     ----------

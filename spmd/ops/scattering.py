@@ -26,7 +26,7 @@ from ..kernels.backend.shapes import Axes
 from ..kernels.loops.states import Combine, alone
 from ..kernels.reduce.bin_search import bins_of
 from ..kernels.reduce.bin_sums import bin_sums
-from .indexing import Picked, index_entries
+from .indexing import KeyKind, Picked, index_entries
 
 _INTP = np.dtype(np.intp)
 # With this many bins for each term, it pays to find the bins that get any.
@@ -83,7 +83,7 @@ def add_at(a: ShardedArray | Array, indices: Index, b: ArrayLike) -> None:
     >>> spmd.print(bins)
     [1.5 0.  5. ]
     """
-    entries, is_basic = index_entries(indices)
+    entries, kind = index_entries(indices)
     mesh = mesh_of([a, b, *(indices if type(indices) is tuple else [indices])])
     if type(a) is not ShardedArray and not isinstance(a, backend_for(mesh.device).xp.ndarray):
         raise TypeError(f"add.at needs a sharded array, or a plain one on the mesh's device, not {type(a).__name__}")
@@ -93,7 +93,7 @@ def add_at(a: ShardedArray | Array, indices: Index, b: ArrayLike) -> None:
     wraps = values.dtype.kind in "iu" and target.dtype.kind in "iu"
     if not wraps and not np.can_cast(values.dtype, target.dtype, "same_kind"):
         raise TypeError(f"add.at cannot add {values.dtype} values to {target.dtype} bins: cast one of them")
-    if is_basic:
+    if kind is not KeyKind.ADVANCED:
         target[indices] = target[indices] + (values.astype(target.dtype) if wraps else values)
         return
     Picked(target, entries).write(_ADD_ROWS, values)

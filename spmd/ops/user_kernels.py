@@ -74,7 +74,8 @@ def _summing(site: Site, axes: Axes, keepdims: bool, translation: Translation) -
     # Its terms are never all in memory, so they are never sent in place of its tallies.
     reducer.full_bytes, reducer.usual_bytes = summing.full_bytes, 0
     return Reduction(
-        reducer, lambda blocks: (reducer, _inputs(translation, layout.shape, layout.box(site.rank), blocks))  # type: ignore[arg-type, return-value]
+        reducer,
+        lambda blocks: (reducer, _inputs(translation, layout.shape, layout.box(site.rank), blocks)),  # type: ignore[arg-type, return-value]
     )
 
 
