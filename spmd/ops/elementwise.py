@@ -238,8 +238,8 @@ def clip(
             return apply(_CLIP, (dtype,), *operands)
         result, low = np.maximum(result, low, dtype=dtype), None
     if low is None and high is None:
-        return np.positive(result, out=out)
-    return np.minimum(result, high, out=out) if low is None else np.maximum(result, low, out=out)
+        return np.positive(result, out=out)  # type: ignore[arg-type]
+    return np.minimum(result, high, out=out) if low is None else np.maximum(result, low, out=out)  # type: ignore[arg-type]
 
 
 @operation(np.round, np.around, guarantee="device", method="round")

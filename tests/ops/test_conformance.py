@@ -51,14 +51,17 @@ def doctest_of(spec):
 
 
 def ufunc_operand(code, place):
-    """Source for a matrix, or after the first for a row. No integer there is negative, as an exponent must not be."""
+    """Source for the first operand, a matrix, or for a later one, a row."""
     kind, shape = np.dtype(code).kind, (3,) if place else (2, 3)
     if kind == "f":
         values = "[2.0, 0.5, -1.25]" if place else "[0.25, -1.5, 3.0, 0.75, np.inf, np.nan]"
     elif kind == "c":
         values = "[2 + 1j, 0.5j, -1.25]" if place else "[0.25 + 1j, -1.5j, 3, 1 - 1j, -2 + 0.5j, 0.75]"
+    elif kind == "b":
+        values = "[1, 0, 1]" if place else "[1, 0, 0, 1, 1, 0]"
     else:
-        values = "[2, 0, 3]" if place else "[1, 0, 5, -3, 2, 7]"
+        # NumPy refuses a negative exponent, and its integer reciprocal of 0 depends on the machine.
+        values = "[2, 0, 3]" if place else "[1, 4, 5, -3, 2, 7]"
     return f"spmd.distribute(np.array({values}).astype('{code}').reshape({shape}))"
 
 
