@@ -48,8 +48,10 @@ class Source(str):
 def declaration(name, function, doc, decorator=None):
     signature = inspect.signature(function)
     first, *others = signature.parameters.values()
+    if decorator == "property":
+        others = []
     parameters = [first.replace(name="self", annotation=first.empty)]
-    for each in [] if decorator == "property" else others:
+    for each in others:
         is_literal = each.default is each.empty or isinstance(each.default, int | float | str | None)
         default = each.default if is_literal else Source("...")
         parameters.append(each.replace(annotation=Source(each.annotation), default=default))
@@ -89,11 +91,6 @@ def stub():
         imports |= imports_for(function)
         if decorator == "overload":
             imports.add("from typing import overload")
-        if name == "gather":
-            imports.add("from typing import overload")
-            body += ["    @overload", "    def gather(self, root: None = None) -> np.ndarray: ..."]
-            body += ["    @overload", "    def gather(self, root: int) -> np.ndarray | None: ..."]
-            continue
         body += declaration(name, function, doc, decorator)
     ordered = sorted(imports, key=lambda line: (line.startswith("from ."), line))
     return "\n".join([HEADER, *ordered, "", "class Methods:", *body, ""])

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from collections.abc import Iterator
 from collections.abc import Mapping
 from collections.abc import Sequence
+from typing import Any
 from typing import overload
 import numpy as np
 from .array import ShardedArray
@@ -23,9 +24,12 @@ class Methods:
     @property
     def T(self) -> ShardedArray:
         """A view with the axes reversed."""
-    def __abs__(self) -> ShardedArray: ...
-    def __add__(self, other: ArrayLike) -> ShardedArray: ...
-    def __and__(self, other: ArrayLike) -> ShardedArray: ...
+    def __abs__(self) -> ShardedArray:
+        """As `numpy.absolute`."""
+    def __add__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.add`."""
+    def __and__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.bitwise_and`."""
     def __array_function__(
         self, function: Callable[..., object], types: Collection[type], arguments: Sequence[object], options: Mapping[str, object]
     ) -> object: ...
@@ -34,61 +38,111 @@ class Methods:
     def __contains__(self, value: ArrayLike) -> bool: ...
     def __copy__(self) -> ShardedArray: ...
     def __deepcopy__(self, memo: dict[int, object]) -> ShardedArray: ...
-    def __divmod__(self, other: ArrayLike) -> ShardedArray: ...
-    def __eq__(self, other: ArrayLike) -> ShardedArray: ...  # type: ignore[override]
+    def __divmod__(self, other: ArrayLike) -> tuple[ShardedArray, ShardedArray]:
+        """As `numpy.divmod`."""
+    def __eq__(self, other: ArrayLike) -> ShardedArray:  # type: ignore[override]
+        """As `numpy.equal`."""
     def __float__(self) -> float: ...
-    def __floordiv__(self, other: ArrayLike) -> ShardedArray: ...
+    def __floordiv__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.floor_divide`."""
     def __format__(self, spec: str) -> str: ...
-    def __ge__(self, other: ArrayLike) -> ShardedArray: ...
-    def __getitem__(self, key: Index, /) -> ShardedArray: ...
-    def __gt__(self, other: ArrayLike) -> ShardedArray: ...
-    def __iadd__(self, other: ArrayLike) -> ShardedArray: ...
-    def __iand__(self, other: ArrayLike) -> ShardedArray: ...
-    def __ifloordiv__(self, other: ArrayLike) -> ShardedArray: ...
-    def __ilshift__(self, other: ArrayLike) -> ShardedArray: ...
-    def __imatmul__(self, other: ArrayLike) -> ShardedArray: ...
-    def __imod__(self, other: ArrayLike) -> ShardedArray: ...
-    def __imul__(self, other: ArrayLike) -> ShardedArray: ...
+    def __ge__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.greater_equal`."""
+    def __getitem__(self, key: Index, /) -> ShardedArray:
+        """`x[key]`, with indices into the whole array: a view wherever NumPy gives one, and otherwise a copy."""
+    def __gt__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.greater`."""
+    def __iadd__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.add`, in place: the array keeps its layout."""
+    def __iand__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.bitwise_and`, in place: the array keeps its layout."""
+    def __ifloordiv__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.floor_divide`, in place: the array keeps its layout."""
+    def __ilshift__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.left_shift`, in place: the array keeps its layout."""
+    def __imatmul__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.matmul`, in place: the array keeps its layout."""
+    def __imod__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.remainder`, in place: the array keeps its layout."""
+    def __imul__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.multiply`, in place: the array keeps its layout."""
     def __index__(self) -> int: ...
     def __int__(self) -> int: ...
-    def __invert__(self) -> ShardedArray: ...
-    def __ior__(self, other: ArrayLike) -> ShardedArray: ...
-    def __ipow__(self, other: ArrayLike) -> ShardedArray: ...
-    def __irshift__(self, other: ArrayLike) -> ShardedArray: ...
-    def __isub__(self, other: ArrayLike) -> ShardedArray: ...
+    def __invert__(self) -> ShardedArray:
+        """As `numpy.invert`."""
+    def __ior__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.bitwise_or`, in place: the array keeps its layout."""
+    def __ipow__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.power`, in place: the array keeps its layout."""
+    def __irshift__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.right_shift`, in place: the array keeps its layout."""
+    def __isub__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.subtract`, in place: the array keeps its layout."""
     def __iter__(self) -> Iterator[ShardedArray]: ...
-    def __itruediv__(self, other: ArrayLike) -> ShardedArray: ...
-    def __ixor__(self, other: ArrayLike) -> ShardedArray: ...
-    def __le__(self, other: ArrayLike) -> ShardedArray: ...
-    def __lshift__(self, other: ArrayLike) -> ShardedArray: ...
-    def __lt__(self, other: ArrayLike) -> ShardedArray: ...
-    def __matmul__(self, other: ArrayLike) -> ShardedArray: ...
-    def __mod__(self, other: ArrayLike) -> ShardedArray: ...
-    def __mul__(self, other: ArrayLike) -> ShardedArray: ...
-    def __ne__(self, other: ArrayLike) -> ShardedArray: ...  # type: ignore[override]
-    def __neg__(self) -> ShardedArray: ...
-    def __or__(self, other: ArrayLike) -> ShardedArray: ...
-    def __pos__(self) -> ShardedArray: ...
-    def __pow__(self, other: ArrayLike) -> ShardedArray: ...
-    def __radd__(self, other: ArrayLike) -> ShardedArray: ...
-    def __rand__(self, other: ArrayLike) -> ShardedArray: ...
-    def __rdivmod__(self, other: ArrayLike) -> ShardedArray: ...
-    def __rfloordiv__(self, other: ArrayLike) -> ShardedArray: ...
-    def __rlshift__(self, other: ArrayLike) -> ShardedArray: ...
-    def __rmatmul__(self, other: ArrayLike) -> ShardedArray: ...
-    def __rmod__(self, other: ArrayLike) -> ShardedArray: ...
-    def __rmul__(self, other: ArrayLike) -> ShardedArray: ...
-    def __ror__(self, other: ArrayLike) -> ShardedArray: ...
-    def __rpow__(self, other: ArrayLike) -> ShardedArray: ...
-    def __rrshift__(self, other: ArrayLike) -> ShardedArray: ...
-    def __rshift__(self, other: ArrayLike) -> ShardedArray: ...
-    def __rsub__(self, other: ArrayLike) -> ShardedArray: ...
-    def __rtruediv__(self, other: ArrayLike) -> ShardedArray: ...
-    def __rxor__(self, other: ArrayLike) -> ShardedArray: ...
-    def __setitem__(self, key: Index, value: ArrayLike, /) -> None: ...
-    def __sub__(self, other: ArrayLike) -> ShardedArray: ...
-    def __truediv__(self, other: ArrayLike) -> ShardedArray: ...
-    def __xor__(self, other: ArrayLike) -> ShardedArray: ...
+    def __itruediv__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.divide`, in place: the array keeps its layout."""
+    def __ixor__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.bitwise_xor`, in place: the array keeps its layout."""
+    def __le__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.less_equal`."""
+    def __lshift__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.left_shift`."""
+    def __lt__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.less`."""
+    def __matmul__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.matmul`. Each entry is exact, and rounded once."""
+    def __mod__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.remainder`."""
+    def __mul__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.multiply`."""
+    def __ne__(self, other: ArrayLike) -> ShardedArray:  # type: ignore[override]
+        """As `numpy.not_equal`."""
+    def __neg__(self) -> ShardedArray:
+        """As `numpy.negative`."""
+    def __or__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.bitwise_or`."""
+    def __pos__(self) -> ShardedArray:
+        """As `numpy.positive`."""
+    def __pow__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.power`."""
+    def __radd__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.add`."""
+    def __rand__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.bitwise_and`."""
+    def __rdivmod__(self, other: ArrayLike) -> tuple[ShardedArray, ShardedArray]:
+        """As `numpy.divmod`."""
+    def __rfloordiv__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.floor_divide`."""
+    def __rlshift__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.left_shift`."""
+    def __rmatmul__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.matmul`."""
+    def __rmod__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.remainder`."""
+    def __rmul__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.multiply`."""
+    def __ror__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.bitwise_or`."""
+    def __rpow__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.power`."""
+    def __rrshift__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.right_shift`."""
+    def __rshift__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.right_shift`."""
+    def __rsub__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.subtract`."""
+    def __rtruediv__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.divide`."""
+    def __rxor__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.bitwise_xor`."""
+    def __setitem__(self, key: Index, value: ArrayLike, /) -> None:
+        """`x[key] = value`, with indices into the whole array. Where they repeat, the last value in C order stays."""
+    def __sub__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.subtract`."""
+    def __truediv__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.divide`."""
+    def __xor__(self, other: ArrayLike) -> ShardedArray:
+        """As `numpy.bitwise_xor`."""
     def all(
         self, axis: AxisLike = None, out: ShardedArray | None = None, keepdims: bool = False, *, where: ArrayLike = True, initial: Scalar | None = None
     ) -> ShardedArray:
@@ -130,15 +184,17 @@ class Methods:
     def flatten(self, order: str = 'C') -> ShardedArray:
         """A copy with one axis."""
     @overload
-    def gather(self, root: None = None) -> np.ndarray: ...
+    def gather(self, root: None = None) -> np.ndarray:
+        """The whole array as a new NumPy array, also from a GPU. All ranks call it."""
     @overload
-    def gather(self, root: int) -> np.ndarray | None: ...
+    def gather(self, root: int) -> np.ndarray | None:
+        """The whole array as a new NumPy array, also from a GPU. All ranks call it."""
     @property
     def imag(self) -> ShardedArray:
         """A view of the imaginary parts."""
     @imag.setter
     def imag(self, value: ArrayLike) -> None: ...
-    def item(self) -> complex:
+    def item(self) -> Any:
         """Its only element, as a Python number. All ranks call this."""
     @property
     def mT(self) -> ShardedArray:
@@ -155,7 +211,8 @@ class Methods:
         self, axis: AxisLike = None, out: ShardedArray | None = None, keepdims: bool = False, initial: Scalar | None = None, where: ArrayLike = True
     ) -> ShardedArray:
         """The smallest elements. One NaN gives NaN, and -0 counts as smaller than +0."""
-    def nonzero(self) -> tuple[ShardedArray, ...]: ...
+    def nonzero(self) -> tuple[ShardedArray, ...]:
+        """The indices in the whole array of the elements that are not zero, as a sharded array for each axis."""
     def prod(
         self, axis: AxisLike = None, dtype: DTypeLike | None = None, out: ShardedArray | None = None, keepdims: bool = False, initial: Scalar | None = None, where: ArrayLike = True
     ) -> ShardedArray:
@@ -168,7 +225,7 @@ class Methods:
     @real.setter
     def real(self, value: ArrayLike) -> None: ...
     def redistribute(self, placements: Placements = None, *, like: ShardedArray | None = None) -> ShardedArray:
-        """A copy with these placements and even cuts, or with the layout and cuts of `like`."""
+        """A copy in another layout. Only the elements that change rank are sent."""
     def reshape(self, *shape: ShapeLike, order: str = 'C', copy: bool | None = None) -> ShardedArray:
         """The same elements in another shape: a view wherever NumPy gives one."""
     def round(self, decimals: int = 0, out: ShardedArray | None = None) -> ShardedArray:
@@ -190,7 +247,7 @@ class Methods:
     ) -> ShardedArray:
         """`np.take`, also for a plain table that every rank has and sharded indices."""
     def to_device(self, device: str) -> ShardedArray:
-        """The same values and layout on `"cpu"` or `"cuda"`; this very array if it is there already."""
+        """The same values and layout on another device, or this very array if it is there already."""
     def transpose(self, *axes: int | Sequence[int] | None) -> ShardedArray:
         """A view with the axes in this order, by default reversed."""
     def var(

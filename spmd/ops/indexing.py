@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from enum import Enum
 from types import EllipsisType
+from typing import Any, TypeGuard
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -12,7 +13,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from ..core.array import ShardedArray
 from ..core.operands import all_sharded, as_assigned, as_operand, as_sharded, form_of, in_order
 from ..core.types import ArrayLike, Index
-from ..engine.plans import Site, apply, apply_to_one, apply_to_two
+from ..engine.plans import Site, apply, apply_for_several, apply_to_one, apply_to_two
 from ..engine.routes import ASSIGN_ROWS, PICK_ROWS, Put, Select
 from ..engine.specs import array_method, operation
 from ..kernels.backend.devices import Array
@@ -43,7 +44,7 @@ def _array_entry(entry: ArrayLike) -> Entry:
     """An int, or an array of integers or truth values."""
     if isinstance(entry, (str, bytes)):
         raise IndexError(_VALID_INDICES)
-    operand = as_operand(np.bool_(entry) if type(entry) is bool else entry)
+    operand: Any = as_operand(np.bool_(entry) if type(entry) is bool else entry)
     if isinstance(entry, (list, tuple, range)) and not operand.size:
         operand = operand.astype(np.intp)
     if type(operand) in (float, complex) or operand.dtype.kind not in "biu":
@@ -78,8 +79,8 @@ def index_entries(key: Index) -> tuple[tuple[Entry, ...], KeyKind]:
     return entries, kind
 
 
-def _is_mask(entry: Entry) -> bool:
-    return type(entry) not in _BASIC and entry.dtype.kind == "b"
+def _is_mask(entry: Entry) -> TypeGuard[ShardedArray | Array]:
+    return type(entry) not in _BASIC and entry.dtype.kind == "b"  # type: ignore[union-attr]
 
 
 def _check_mask(mask: ShardedArray | Array, shape: tuple[int, ...], axis: int) -> None:
@@ -99,13 +100,38 @@ _MASKED = Select("x[mask]", lambda site, block, mask: [block[mask]], guarantee="
 
 @operation(np.nonzero, runs=_NONZERO, method="nonzero", waits=True)
 def nonzero(a: ShardedArray) -> tuple[ShardedArray, ...]:
+    """The indices in the whole array of the elements that are not zero, as a sharded array for each axis.
+
+    Parameters
+    ----------
+    a
+        As in `numpy.nonzero`.
+
+    Examples
+    --------
+    >>> rows, columns = np.nonzero(spmd.distribute([[3.0, 1.0, 4.0], [1.0, 5.0, 9.0]]) > 3)
+    >>> spmd.print(rows, columns)
+    [0 1 1] [2 1 2]
+    """
     if not a.ndim:
         raise ValueError("Calling nonzero on 0d arrays is not allowed")
-    return apply(_NONZERO, (a.ndim,), a.astype(bool, copy=False))
+    return apply_for_several(_NONZERO, (a.ndim,), a.astype(bool, copy=False))
 
 
 @operation(np.flatnonzero, runs=_NONZERO, waits=True)
 def flatnonzero(a: ShardedArray) -> ShardedArray:
+    """The indices in the flattened whole array of the elements that are not zero.
+
+    Parameters
+    ----------
+    a
+        As in `numpy.flatnonzero`.
+
+    Examples
+    --------
+    >>> spmd.print(np.flatnonzero(spmd.distribute([[3.0, 1.0, 4.0], [1.0, 5.0, 9.0]]) > 3))
+    [2 4 5]
+    """
     return nonzero(flattened(a))[0]
 
 
@@ -132,7 +158,7 @@ class Picked:
                 indices[len(basic)] = np.array([entry])
                 basic.append(WHOLE)
             elif not _is_mask(entry):
-                indices[len(basic)] = entry
+                indices[len(basic)] = entry  # type: ignore[assignment]
                 basic.append(WHOLE)
             elif entry.ndim:
                 _check_mask(entry, x.shape, len(basic) - basic.count(None))
@@ -175,39 +201,91 @@ class Picked:
 
 @operation(runs=INDEX, method="__getitem__", name="x[key]", waits=True)
 def getitem(x: ShardedArray, key: Index, /) -> ShardedArray:
+    """`x[key]`, with indices into the whole array: a view wherever NumPy gives one, and otherwise a copy.
+
+    A slice with a positive step sends nothing. An integer on a sharded axis gives a replicated result.
+
+    Parameters
+    ----------
+    x
+        A sharded array.
+    key
+        Any of NumPy's indices. Integer arrays and masks may be sharded or plain.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([[3.0, 1.0, 4.0], [1.0, 5.0, 9.0]])
+    >>> spmd.print(x[1, ::-1], x[x > 3], x[0, spmd.distribute([2, 2, 0])])
+    [9. 5. 1.] [4. 5. 9.] [4. 4. 3.]
+    """
     entries, kind = index_entries(key)
     if kind is _IS_BASIC:
-        return apply_to_one(INDEX, (entries,), x)
+        return apply_to_one(INDEX, (entries,), x)  # type: ignore[arg-type]
     if kind is not _IS_ADVANCED:
-        return np.copy(apply(INDEX, (entries,), x))
+        return np.copy(apply(INDEX, (entries,), x))  # type: ignore[arg-type, return-value]
     if type(key) is ShardedArray and key.dtype.kind != "b" and x.ndim:
         return apply_to_two(PICK_ROWS, ((0,),), x, key)
     if (mask := _lone_mask(x, entries)) is not None:
-        return apply(_MASKED, (mask.ndim,), x, mask)[0]
+        return apply_for_several(_MASKED, (mask.ndim,), x, mask)[0]
     return Picked(x, entries).read()
 
 
 @operation(runs=ASSIGN, method="__setitem__", name="x[key] = value", waits=True)
 def setitem(x: ShardedArray, key: Index, value: ArrayLike, /) -> None:
+    """`x[key] = value`, with indices into the whole array. Where they repeat, the last value in C order stays.
+
+    Parameters
+    ----------
+    x
+        A sharded array. It keeps its layout.
+    key
+        Any of NumPy's indices. Integer arrays and masks may be sharded or plain.
+    value
+        A scalar, or a sharded or plain array that broadcasts to `x[key]`.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([3.0, 1.0, 4.0, 1.0, 5.0])
+    >>> x[1:] = x[:-1]
+    >>> x[x < 2] = 0
+    >>> x[spmd.distribute([4, 0])] = [7, 8]
+    >>> spmd.print(x)
+    [8. 3. 0. 4. 7.]
+    """
     entries, kind = index_entries(key)
     if kind is not _IS_ADVANCED:
         if type(value) is ShardedArray:
-            apply_to_two(ASSIGN, (entries, False), x, value)
+            apply_to_two(ASSIGN, (entries, False), x, value)  # type: ignore[arg-type]
         else:
-            assign_plain(x, entries, value)
+            assign_plain(x, entries, value)  # type: ignore[arg-type]
         return
-    value = as_assigned(value, x.dtype)
-    if value.ndim > 1 and len(entries) == 1 and _is_mask(entries[0]) and entries[0].shape == x.shape:
-        raise TypeError(f"assignment through a mask of the array's shape takes a 0-D or 1-D value, not {value.ndim}-D")
-    if (mask := _lone_mask(x, entries)) is not None and value.ndim <= x.ndim - mask.ndim:
-        copyto(x, value, "unsafe", expand_dims(mask, tuple(range(mask.ndim, x.ndim))))
+    assigned: ShardedArray | Array = as_assigned(value, x.dtype)  # type: ignore[assignment]
+    if assigned.ndim > 1 and len(entries) == 1 and _is_mask(entries[0]) and entries[0].shape == x.shape:
+        raise TypeError(
+            f"assignment through a mask of the array's shape takes a 0-D or 1-D value, not {assigned.ndim}-D"
+        )
+    if (mask := _lone_mask(x, entries)) is not None and assigned.ndim <= x.ndim - mask.ndim:
+        copyto(x, assigned, "unsafe", expand_dims(mask, tuple(range(mask.ndim, x.ndim))))
     else:
-        Picked(x, entries).write(ASSIGN_ROWS, as_sharded(x.mesh, value).astype(x.dtype, copy=False))
+        Picked(x, entries).write(ASSIGN_ROWS, as_sharded(x.mesh, assigned).astype(x.dtype, copy=False))
 
 
 @array_method("fill")
 def _fill(self: ShardedArray, value: complex) -> None:
-    """Sets every element to one number."""
+    """Sets every element to one number.
+
+    Parameters
+    ----------
+    value
+        A number, which is cast as in an assignment.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([3.0, 1.0, 4.0, 1.0, 5.0])
+    >>> x.fill(2)
+    >>> spmd.print(x)
+    [2. 2. 2. 2. 2.]
+    """
     if np.ndim(value):
         raise ValueError("fill takes one number: assign an array with `x[...] = values`")
     self[...] = value
@@ -217,7 +295,21 @@ def _fill(self: ShardedArray, value: complex) -> None:
 def take(
     a: ArrayLike, indices: ArrayLike, axis: int | None = None, out: ShardedArray | None = None, mode: str = "raise"
 ) -> ShardedArray:
-    """`np.take`, also for a plain table that every rank has and sharded indices."""
+    """`np.take`, also for a plain table that every rank has and sharded indices.
+
+    Parameters
+    ----------
+    a, indices, axis, out, mode
+        As in `numpy.take`.
+
+    Examples
+    --------
+    >>> indices = spmd.distribute([2, 0, 2, 1])
+    >>> spmd.print(np.take(spmd.distribute([0.5, 1.5, 2.5]), indices))
+    [2.5 0.5 2.5 1.5]
+    >>> spmd.print(spmd.take(np.array([10, 20, 30]), indices))
+    [30 10 30 20]
+    """
     a, indices = all_sharded(a, np.empty(0, np.intp) if isinstance(indices, list) and not indices else indices)
     if axis is None:
         a, axis = flattened(a), 0
@@ -242,6 +334,20 @@ def _along_axis(a: ShardedArray, indices: ShardedArray, axis: int) -> tuple[Shar
 
 @operation(np.take_along_axis, runs=PICK_ROWS, waits=True)
 def take_along_axis(arr: ArrayLike, indices: ArrayLike, axis: int | None = -1) -> ShardedArray:
+    """Picks elements from each line along an axis, by indices into the whole array.
+
+    Parameters
+    ----------
+    arr, indices, axis
+        As in `numpy.take_along_axis`.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([[3.0, 1.0, 4.0], [1.0, 5.0, 9.0]])
+    >>> spmd.print(np.take_along_axis(x, spmd.distribute([[2, 0], [1, 1]]), axis=1))
+    [[4. 3.]
+     [5. 5.]]
+    """
     arr, indices = all_sharded(arr, indices)
     if axis is None:
         arr, axis = flattened(arr), 0
@@ -250,6 +356,21 @@ def take_along_axis(arr: ArrayLike, indices: ArrayLike, axis: int | None = -1) -
 
 @operation(np.put_along_axis, runs=ASSIGN_ROWS, waits=True)
 def put_along_axis(arr: ShardedArray, indices: ArrayLike, values: ArrayLike, axis: int | None) -> None:
+    """Writes values into each line along an axis. Where indices repeat, the last value in C order stays.
+
+    Parameters
+    ----------
+    arr, indices, values, axis
+        As in `numpy.put_along_axis`.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([[3.0, 1.0, 4.0], [1.0, 5.0, 9.0]])
+    >>> np.put_along_axis(x, spmd.distribute([[2], [0]]), 0, axis=1)
+    >>> spmd.print(x)
+    [[3. 1. 0.]
+     [0. 5. 9.]]
+    """
     if type(arr) is not ShardedArray:
         raise TypeError("sharded values cannot be put into a plain array: `spmd.distribute` it first")
     indices = as_sharded(arr.mesh, indices)

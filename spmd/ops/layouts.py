@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from typing import Any, TypeVarTuple, overload
 
 import numpy as np
 
@@ -18,6 +19,8 @@ from ..engine.specs import array_method, operation
 from ..engine.steps import Moving
 from ..kernels.backend.devices import backend_for, to_host
 from ..rules import Layout
+
+Values = TypeVarTuple("Values")
 
 
 def layout_like(like: object, shape: tuple[int, ...] | None) -> Layout:
@@ -41,7 +44,25 @@ def checked_root(root: int, mesh: Mesh) -> int:
 
 @operation(runs=TO_LAYOUT, method="redistribute")
 def redistribute(x: ShardedArray, placements: Placements = None, *, like: ShardedArray | None = None) -> ShardedArray:
-    """A copy with these placements and even cuts, or with the layout and cuts of `like`."""
+    """A copy in another layout. Only the elements that change rank are sent.
+
+    Parameters
+    ----------
+    x
+        A sharded array.
+    placements
+        One for each mesh axis, with even cuts. By default mesh axis i shards array axis i.
+    like
+        In place of `placements`, an array of the same shape and mesh whose placements and cuts it takes.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([[3.0, 1.0, 4.0], [1.0, 5.0, 9.0]])
+    >>> whole = x.redistribute([spmd.Replicate()] * x.mesh.ndim)
+    >>> spmd.print(whole.local)
+    [[3. 1. 4.]
+     [1. 5. 9.]]
+    """
     if like is None:
         target = layout_on(x.mesh, x.shape, placements)
     elif placements is not None:
@@ -65,9 +86,27 @@ def _to_whole(form: Form, root: int | None) -> Movement:
 _GATHER = Move("gather", _to_whole, guarantee="device")
 
 
+@overload
+def gather(x: ShardedArray, root: None = None) -> np.ndarray: ...
+@overload
+def gather(x: ShardedArray, root: int) -> np.ndarray | None: ...
 @operation(runs=_GATHER, method="gather", waits=True)
 def gather(x: ShardedArray, root: int | None = None) -> np.ndarray | None:
-    """The whole array as a new NumPy array: on every rank, or on `root` with None elsewhere."""
+    """The whole array as a new NumPy array, also from a GPU. All ranks call it.
+
+    Parameters
+    ----------
+    x
+        A sharded array.
+    root
+        The one rank that gets it, while the others get None. By default all get it.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([3.0, 1.0, 4.0, 1.0, 5.0])
+    >>> spmd.print(np.sort(x.gather()))
+    [1. 1. 3. 4. 5.]
+    """
     if root is not None:
         root = checked_root(root, x.mesh)
     check_with_all_ranks(x)
@@ -77,7 +116,21 @@ def gather(x: ShardedArray, root: int | None = None) -> np.ndarray | None:
 
 @operation(guarantee="device", moves="none", method="to_device", waits=True)
 def to_device(x: ShardedArray, device: str) -> ShardedArray:
-    """The same values and layout on `"cpu"` or `"cuda"`; this very array if it is there already."""
+    """The same values and layout on another device, or this very array if it is there already.
+
+    Parameters
+    ----------
+    x
+        A sharded array.
+    device
+        `"cpu"` or `"cuda"`.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([3.0, 1.0, 4.0, 1.0, 5.0])
+    >>> spmd.print(x.to_device("cpu"))
+    [3. 1. 4. 1. 5.]
+    """
     if device == x.device:
         return x
     mesh, block, form = on_device(x.mesh, device), block_of(x), form_of(x)
@@ -86,10 +139,22 @@ def to_device(x: ShardedArray, device: str) -> ShardedArray:
 
 
 @operation(guarantee="device", moves="reducer merge")
-def resolve(*arrays: object) -> tuple[object, ...]:
+def resolve(*arrays: *Values) -> tuple[*Values]:
     """Resolves pending results in place, small ones in one round of messages, and returns its arguments.
 
     It also brings up to date any view of elements that other ranks hold.
+
+    Parameters
+    ----------
+    *arrays
+        Sharded arrays. Other values pass through.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([3.0, 1.0, 4.0, 1.0, 5.0])
+    >>> total, largest = spmd.resolve(x.sum(), x.max())
+    >>> spmd.print(total, largest)
+    14.0 5.0
     """
     resolve_together(arrays)
     for array in arrays:
@@ -100,6 +165,19 @@ def resolve(*arrays: object) -> tuple[object, ...]:
 
 @operation(guarantee="device", moves="reducer merge", waits=True, name="float, int, bool, item")
 def _scalar(x: ShardedArray, /) -> np.ndarray:
+    """An array without axes on the host, for `float`, `int`, `bool`, `item` and the like. All ranks call those.
+
+    Parameters
+    ----------
+    x
+        A sharded array without axes. If it is pending, this resolves it.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([3.0, 1.0, 4.0, 1.0, 5.0])
+    >>> spmd.print(float(x.max()), int(x.argmin()), bool(x[0] > 2))
+    5.0 1 True
+    """
     if form_of(x).ndim:
         raise TypeError("only 0-dimensional arrays can be converted to Python scalars")
     block = block_of(x)
@@ -107,8 +185,14 @@ def _scalar(x: ShardedArray, /) -> np.ndarray:
 
 
 @array_method("item")
-def _item(self: ShardedArray) -> complex:
-    """Its only element, as a Python number. All ranks call this."""
+def _item(self: ShardedArray) -> Any:
+    """Its only element, as a Python number. All ranks call this.
+
+    Examples
+    --------
+    >>> spmd.print(spmd.distribute([3.0, 1.0, 4.0, 1.0, 5.0]).sum().item())
+    14.0
+    """
     if self.size != 1:
         raise ValueError("can only convert an array of size 1 to a Python scalar")
     return (gather(self) if self.ndim else _scalar(self)).item()

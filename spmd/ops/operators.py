@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,10 +15,11 @@ from ..engine.plans import apply_to_three, apply_to_two
 from ..engine.specs import HOOKS, IMPLEMENTATIONS, array_method, install_method
 from ..kernels.backend.float_modes import is_ieee_mode
 from ..kernels.math.powers import power_shortcut
+from .creation import full_like
 from .products import matmul
 from .ufuncs import UFUNC, UFUNC_INTO, ufunc_
 
-_UNARY = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
+_UNARY: dict[str, np.ufunc] = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
 _COMPARISONS = {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
 _ARITHMETIC = {
     "add": np.add,
@@ -45,6 +47,7 @@ def _unary(ufunc: np.ufunc) -> Callable[[ShardedArray], ShardedArray]:
     def method(self: ShardedArray) -> ShardedArray:
         return ufunc_(ufunc, self)
 
+    method.__doc__ = f"As `numpy.{ufunc.__name__}`."
     return method
 
 
@@ -60,6 +63,9 @@ def _binary(ufunc: np.ufunc, is_reflected: bool = False) -> Operator:
             return ufunc_(ufunc, first, second)
         return apply_to_two(UFUNC, options, first, second)
 
+    method.__doc__ = f"As `numpy.{ufunc.__name__}`."
+    if ufunc.nout == 2:
+        method.__annotations__["return"] = "tuple[ShardedArray, ShardedArray]"
     return method
 
 
@@ -77,6 +83,7 @@ def _in_place(ufunc: np.ufunc) -> Operator:
             return apply_to_two(UFUNC, options, self, other)
         return apply_to_three(UFUNC_INTO, options, self, other, self)
 
+    method.__doc__ = f"As `numpy.{ufunc.__name__}`, in place: the array keeps its layout."
     return method
 
 
@@ -85,9 +92,10 @@ def _equality(ufunc: np.ufunc) -> Operator:
 
     def method(self: ShardedArray, other: ArrayLike) -> ShardedArray:
         if other is None or isinstance(other, str):
-            return np.full_like(self, ufunc is np.not_equal, bool)
+            return full_like(self, ufunc is np.not_equal, bool)
         return forward(self, other)
 
+    method.__doc__ = forward.__doc__
     return method
 
 
@@ -111,6 +119,7 @@ def _power(base: ShardedArray, exponent: ArrayLike, out: tuple[ShardedArray] | N
 
 @array_method("__matmul__")
 def _matrix_product(self: ShardedArray, other: ArrayLike) -> ShardedArray:
+    """As `numpy.matmul`. Each entry is exact, and rounded once."""
     if type(other) not in _TAKEN and _opts_out(other):
         return NotImplemented
     return ufunc_(np.matmul, self, other) if HOOKS else matmul(self, other)
@@ -118,11 +127,13 @@ def _matrix_product(self: ShardedArray, other: ArrayLike) -> ShardedArray:
 
 @array_method("__pow__")
 def _raised(self: ShardedArray, other: ArrayLike) -> ShardedArray:
+    """As `numpy.power`."""
     return NotImplemented if _opts_out(other) else _power(self, other, None)
 
 
 @array_method("__ipow__")
 def _raised_in_place(self: ShardedArray, other: ArrayLike) -> ShardedArray:
+    """As `numpy.power`, in place: the array keeps its layout."""
     return _power(self, other, _target(self))
 
 
@@ -154,7 +165,7 @@ class _ArrayUfunc(property):
     the instance, and hand over `masked * sharded` only if they find None there."""
 
     def __call__(
-        self, array: ShardedArray, ufunc: np.ufunc, method: str, *operands: ArrayLike, **options: object
+        self, array: ShardedArray, ufunc: np.ufunc, method: str, *operands: ArrayLike, **options: Any
     ) -> object:
         if method == "__call__":
             return ufunc_(ufunc, *operands, **options)
@@ -168,7 +179,7 @@ class _ArrayUfunc(property):
         return IMPLEMENTATIONS[ufunc, method](*operands, **options)
 
 
-ShardedArray.__array_ufunc__ = _ArrayUfunc(lambda array: None)
+ShardedArray.__array_ufunc__ = _ArrayUfunc(lambda array: None)  # type: ignore[attr-defined]
 
 
 def _missing(name: str) -> property:

@@ -80,10 +80,9 @@ class _Selection(NamedTuple):
                 entries.append(chosen.start)
             else:
                 entries.append(_as_slice(chosen[::-1] if axis in self.flips else chosen))
-        kept = [place for place, axis in enumerate(self.axes) if axis is not None]
         for place in reversed(range(len(self.axes))):
             if self.axes[place] is None:
-                following = next((self.axes[later] for later in kept if later > place), len(ranges))
+                following = next((axis for axis in self.axes[place:] if axis is not None), len(ranges))
                 entries.insert(following, None)
         return (*entries, ...)
 
@@ -97,7 +96,7 @@ def _selection(shape: tuple[int, ...], key: BasicKey) -> _Selection:
         elif isinstance(each, int):
             check_index(each, shape, axis)
             found.ranges.append(range(each % shape[axis], each % shape[axis] + 1))
-        else:
+        elif isinstance(each, tuple):
             chosen = range(shape[axis])[slice(*each)]
             if chosen.step < 0:
                 found.flips.append(axis)
@@ -120,7 +119,8 @@ def _own_ranges(form: Form, ranges: Sequence[range]) -> tuple[Layout, list[range
 
 def _window(form: Form, ranges: Sequence[range]) -> Viewing:
     layout, own = _own_ranges(form, ranges)
-    return Viewing(form.ghost[*map(_as_slice, ranges), ...], layout, itemgetter((*map(_as_slice, own), ...)))
+    ghost = form.ghost[*map(_as_slice, ranges), ...]  # type: ignore[arg-type]
+    return Viewing(ghost, layout, itemgetter((*map(_as_slice, own), ...)))
 
 
 def _flipping(form: Form, layout: Layout, axes: Sequence[int]) -> tuple[Layout, Step]:
@@ -200,7 +200,7 @@ def assign_plain(x: ShardedArray, key: BasicKey, value: ArrayLike) -> None:
     is_sequence = isinstance(value, (list, tuple))
     is_element = is_sequence and len(key) == x.ndim and all(type(each) is int for each in key)
     if is_element or isinstance(value, (int, float, complex, np.generic)):
-        value = as_element(value, x.dtype)
+        value = as_element(value, x.dtype)  # type: ignore[arg-type]
     else:
         value = as_assigned(value, x.dtype)
     apply_to_two(ASSIGN, (key, is_sequence), x, value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +25,7 @@ def _loop(
     site: Site, ufunc: np.ufunc, dtype: np.dtype | None = None, casting: Casting = "same_kind", order: str = "K"
 ) -> Local:
     kinds = [each.kind for each in site.inputs] + [None] * (ufunc.nargs - len(site.inputs))
-    asked = {} if dtype is None else {"signature": (None,) * ufunc.nin + (dtype,) * ufunc.nout}
+    asked: dict[str, Any] = {} if dtype is None else {"signature": (None,) * ufunc.nin + (dtype,) * ufunc.nout}
     loop = tuple(map(checked_dtype, ufunc.resolve_dtypes(tuple(kinds), casting=casting, **asked)))
     function = block_function(ufunc, loop, site.backend.name, dtype is None and casting == "same_kind")
     is_portable = is_same_on_any_device(ufunc, loop[0])
@@ -41,9 +42,9 @@ UFUNC = Map("ufunc", _loop, guarantee="layout")
 UFUNC_INTO = Into(UFUNC)
 
 
-def _loop_beside(site: Site, *options: object) -> Local:
+def _loop_beside(site: Site, ufunc: np.ufunc, dtype: np.dtype | None, casting: Casting, order: str) -> Local:
     """The last operand only lends its shape and layout."""
-    local = _loop(site._replace(inputs=site.inputs[:-1]), *options)
+    local = _loop(site._replace(inputs=site.inputs[:-1]), ufunc, dtype, casting, order)
     xp, shape = site.backend.xp, site.output.block_shape(site.rank)
 
     def call(*blocks: Array) -> Array | tuple[Array, ...]:
@@ -67,7 +68,7 @@ def _checked_exponent(base: ArrayLike, exponent: ArrayLike, where: ArrayLike, dt
         dtype = np.result_type(*(getattr(each, "dtype", each) for each in (base, checked)))
     if np.dtype(dtype).kind != "i" or not getattr(base, "size", 1):
         return exponent
-    is_negative = checked < 0
+    is_negative: Any = checked < 0  # type: ignore[operator]
     if np.any(is_negative if where is True else is_negative & as_mask(where)):
         raise ValueError("Integers to negative integer powers are not allowed.")
     # Elements that `where` leaves out are computed too.
@@ -76,12 +77,34 @@ def _checked_exponent(base: ArrayLike, exponent: ArrayLike, where: ArrayLike, dt
 
 @operation(np.ufunc, runs=UFUNC)
 def ufunc_(
-    ufunc: np.ufunc, *inputs: ArrayLike, out: Sequence[ShardedArray | None] | None = None, **options: object
+    ufunc: np.ufunc, *inputs: ArrayLike, out: Sequence[ShardedArray | None] | None = None, **options: Any
 ) -> ShardedArray:
+    """Every ufunc and arithmetic operator. The operands broadcast, and move to one layout if theirs differ.
+
+    Most have the same bits on any device. `docs/operations.md` lists those that have them only on any layout.
+
+    Parameters
+    ----------
+    ufunc
+        Which one, such as `np.add`.
+    *inputs
+        Its operands: sharded arrays, plain arrays that every rank has, and scalars.
+    out
+        A sharded array or None for each result. The operands then move to its layout.
+    **options
+        `where`, `dtype`, `casting` and `order`, as in `numpy.ufunc`. `where` needs `out`.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([[3.0, 1.0, 4.0], [1.0, 5.0, 9.0]])
+    >>> spmd.print(np.maximum(2 * x, spmd.distribute([5.0, 0.0, 10.0])))
+    [[ 6.  2. 10.]
+     [ 5. 10. 18.]]
+    """
     if ufunc.signature:
         if ufunc not in IMPLEMENTATIONS:
             raise unsupported(f"numpy.{ufunc.__name__}")
-        return IMPLEMENTATIONS[ufunc](*inputs, out=out[0] if out else None, **options)
+        return IMPLEMENTATIONS[ufunc](*inputs, out=out[0] if out else None, **options)  # type: ignore[return-value]
     if options or ufunc is np.power or (out and len(out) > 1):
         return _with_options(ufunc, inputs, out, **options)
     if out is None:
@@ -120,4 +143,4 @@ def _with_options(
         if target is not None:
             copyto(target, result, casting, where)
         results.append(result if target is None else target)
-    return results[0] if ufunc.nout == 1 else tuple(results)
+    return results[0] if ufunc.nout == 1 else tuple(results)  # type: ignore[return-value]

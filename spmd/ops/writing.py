@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from ..core.array import ShardedArray
@@ -35,7 +37,23 @@ def as_mask(where: ArrayLike) -> Operand:
 
 @operation(np.copyto, runs=WRITE)
 def copyto(dst: ShardedArray, src: ArrayLike, casting: Casting = "same_kind", where: ArrayLike = True) -> None:
-    source, dtype = as_operand(src), checked_out(dst).dtype
+    """Writes `src` into `dst`, which keeps its layout. `src` and `where` may be plain, or in any other layout.
+
+    Parameters
+    ----------
+    dst, src, casting, where
+        As in `numpy.copyto`.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([[3.0, 1.0, 4.0], [1.0, 5.0, 9.0]])
+    >>> np.copyto(x, spmd.distribute([0.5, 1.5, 2.5]), where=x > 3)
+    >>> spmd.print(x)
+    [[3.  1.  2.5]
+     [1.  1.5 2.5]]
+    """
+    source: Any = as_operand(src)
+    dtype = checked_out(dst).dtype
     if type(source) in PYTHON_NUMBERS:
         # NumPy itself decides what becomes of a Python number.
         cell = np.empty((), dtype)
