@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import struct
 from functools import lru_cache
-from typing import Any, Self, TypeVar
+from typing import Self, TypedDict, TypeVar
 
 import numpy as np
 
@@ -23,8 +23,21 @@ _LARGEST_GRID = 1 << 24
 # Its high half holds a domain, above 8 bits for the retries of a rejection sampler.
 _DOMAIN_SHIFT = 40
 
-
 AnyStream = TypeVar("AnyStream", bound="Stream")
+
+
+class State(TypedDict):
+    version: int
+    seed: int
+    grid: int
+    position: int
+
+
+class SavedState(State):
+    """As a checkpoint holds it."""
+
+    #: For each rank, that of its own stream, if it has one.
+    per_rank: list[State | None] | None
 
 
 def _signed(word: int) -> int:
@@ -59,7 +72,18 @@ class Stream:
     def per_rank(self, mesh: Mesh | None = None) -> Self:
         """This rank's own stream, which gives plain arrays. Its values change with the rank count.
 
-        It overlaps no other rank's stream nor this generator's. A second call gives the same object.
+        It overlaps no other rank's stream nor this generator's. A second call gives the same object. Under an
+        explicit `spmd.require` of more than `"run"`, it is refused.
+
+        Parameters
+        ----------
+        mesh
+            It gives the rank's number and the device of the arrays. By default `Mesh()`.
+
+        Examples
+        --------
+        >>> spmd.simulate(lambda: spmd.random.Generator(0).per_rank().integers(100, size=2).tolist(), 2)
+        [[69, 89], [8, 68]]
         """
         if self._owner:
             raise ValueError("this stream is already a rank's own")
@@ -76,12 +100,12 @@ class Stream:
         return key
 
     @property
-    def state(self) -> dict[str, int]:
-        """A few integers. Assign them to any generator to go on from there."""
+    def state(self) -> State:
+        """A dict of four integers. Assign it to any generator to go on from there."""
         return {"version": VERSION, "seed": self._seed, "grid": self._grid, "position": self._position}
 
     @state.setter
-    def state(self, state: dict[str, Any]) -> None:
+    def state(self, state: State) -> None:
         if not isinstance(state, dict) or not {"version", "seed", "grid", "position"} <= state.keys():
             raise TypeError("a state is a dict with a version, seed, grid and position, as `.state` gives it")
         if state["version"] != VERSION:
@@ -99,7 +123,7 @@ def parent_of(stream: Stream) -> Stream:
     return stream._parent or stream
 
 
-def own_state(stream: Stream) -> dict[str, int] | None:
+def own_state(stream: Stream) -> State | None:
     """That of this rank's own stream, if it has made one."""
     return next((own.state for own in stream._per_rank.values()), None)
 
@@ -110,14 +134,14 @@ def own_stream(stream: AnyStream, mesh: Mesh) -> AnyStream:
     return own
 
 
-def restore(stream: AnyStream, state: dict[str, Any], mesh: Mesh) -> AnyStream:
-    """From a checkpoint, in which `per_rank` lists each rank's own state."""
+def restore(stream: AnyStream, state: SavedState, mesh: Mesh) -> AnyStream:
+    """From a checkpoint."""
     stream.state = state
     if (per_rank := state["per_rank"]) and len(per_rank) != mesh.size:
         raise ValueError(
             f"this checkpoint holds per-rank random streams for {len(per_rank)} ranks, which cannot go on with "
             f"{mesh.size}: load it on {len(per_rank)} ranks"
         )
-    if per_rank and per_rank[mesh.rank]:
-        own_stream(stream, mesh).state = per_rank[mesh.rank]
+    if per_rank and (own := per_rank[mesh.rank]):
+        own_stream(stream, mesh).state = own
     return stream

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from ..core.array import ShardedArray
 from ..core.lineage import Token, text_token
 from ..core.mesh import Mesh, Placements
 from ..core.operands import form_on, layout_of, mesh_of, token_of
-from ..core.types import Operand
+from ..core.types import ArrayLike, ShapeLike
 from ..engine.alignment import blocks_in
 from ..kernels.backend.devices import CPU, Array, as_plain_operand, backend_for, backend_of
 from ..kernels.loops.casts import as_loop_operand
@@ -23,10 +23,16 @@ from ..kernels.random.samplers import Sampler
 from ..ops.creation import checked_shape, created, new_layout
 from ..rules import Layout, catalog, infer
 
+#: A draw's `mesh`, `placements`, `like` and `at`. A named tuple would slow small draws.
+Where: TypeAlias = tuple[Mesh | None, Placements, ShardedArray | None, ArrayLike | None]
+#: A sharded array, unless the arguments or a per-rank stream ask for a plain array or a scalar.
+Drawn: TypeAlias = ShardedArray | Any
+#: A scalar, or a plain or sharded array. NumPy's types cannot describe arithmetic on a union of these.
+Numbers: TypeAlias = Any
 
-def _checked_ids(ids: Any, count: int) -> Array:
-    if type(ids) is not ShardedArray:
-        ids = as_plain_operand(ids)
+
+def _checked_ids(at: ArrayLike, count: int) -> Array:
+    ids = as_plain_operand(at)
     if ids.size and ids.dtype.kind not in "iu":
         raise TypeError(f"at= takes integer positions, not {ids.dtype}")
     for end in (int(ids.min()), int(ids.max())) if ids.size else ():
@@ -38,17 +44,10 @@ def _checked_ids(ids: Any, count: int) -> Array:
 class Target:
     """From the arguments that all draws share. `owner` is the mesh of a per-rank stream."""
 
-    def __init__(
-        self,
-        owner: Mesh | None,
-        size: Any,
-        parameters: Sequence[Operand],
-        mesh: Mesh | None = None,
-        placements: Placements = None,
-        like: Any = None,
-        at: Any = None,
-    ) -> None:
-        self._parameters, self._ids, self._lineage = parameters, None, 0
+    def __init__(self, owner: Mesh | None, size: ShapeLike | None, parameters: Sequence[Numbers], where: Where) -> None:
+        mesh, placements, like, at = where
+        self._parameters, self._lineage = parameters, 0
+        self._ids: Array | None = None
         sharded = [each for each in parameters if type(each) is ShardedArray]
         shapes = [each.shape for each in parameters if getattr(each, "shape", ())]
         is_placed = not (mesh is None and placements is None and like is None and not sharded)
@@ -62,7 +61,7 @@ class Target:
             size = np.broadcast_shapes(*shapes)
         self.layout: Layout | None = None
         if owner or at is not None or self._is_scalar:
-            self.shape = self._block_shape = checked_shape(size)
+            self.shape = self._block_shape = checked_shape(size)  # type: ignore[arg-type]
             self._box = tuple(slice(0, length) for length in self.shape)
             self.backend = backend_for(owner.device) if owner and not self._is_scalar else CPU
         else:
@@ -76,7 +75,14 @@ class Target:
     def _whole(self) -> tuple[int, ...]:
         return self.shape if self._ids is None else self._block_shape
 
-    def _place(self, size: Any, mesh: Any, placements: Any, like: Any, sharded: list[ShardedArray]) -> None:
+    def _place(
+        self,
+        size: ShapeLike | None,
+        mesh: Mesh | None,
+        placements: Placements,
+        like: ShardedArray | None,
+        sharded: list[ShardedArray],
+    ) -> None:
         if sharded and mesh is None and like is None:
             mesh = mesh_of(sharded)
         self.mesh, self.layout = new_layout(size, mesh, placements, like)
@@ -86,11 +92,12 @@ class Target:
                 *map(layout_of, sharded),
                 itemsizes=tuple(each.itemsize for each in sharded),
             ).output
-            self.layout = theirs if theirs.shape == self.layout.shape != () else self.layout
+            if theirs.shape and theirs.shape == self.layout.shape:
+                self.layout = theirs
         self.shape, self.backend = self.layout.shape, backend_for(self.mesh.device)
         self._box, self._block_shape = self.layout.box(self.mesh.rank), self.layout.block_shape(self.mesh.rank)
 
-    def _choose(self, at: Any) -> None:
+    def _choose(self, at: ArrayLike) -> None:
         """The positions are along the first axis."""
         if type(at) is ShardedArray or not self.shape:
             raise TypeError("at= takes a plain array of this rank's own positions, along the first axis of size")
@@ -107,7 +114,7 @@ class Target:
         """Adds to the result's lineage."""
         self._lineage = hash((self._lineage, *tokens))
 
-    def blocks(self) -> list[Any]:
+    def blocks(self) -> list[Numbers]:
         """This rank's part of each parameter."""
         blocks = self._parameters
         if all([isinstance(each, np.generic) for each in blocks]):
@@ -121,14 +128,16 @@ class Target:
             for each in blocks
         ]
 
-    def by_element(self, element: Callable[..., Any], dtype: np.dtype, key: Key, *parameters: Any) -> Array:
+    def by_element(
+        self, element: Callable[..., Numbers], dtype: np.dtype, key: Key, *parameters: Array | np.generic
+    ) -> Array:
         block = self.backend.xp.empty(self._block_shape, dtype)
         positions = Counter.of_box(self.shape, self._box) if self._ids is None else self._ids
         self.depend_on(text_token(element), hash(key))
         run_map(element, [block], [key, positions, *parameters])
         return block
 
-    def by_call(self, sampler: Sampler | None, key: Key, *parameters: Any, x: Array = None) -> Array:
+    def by_call(self, sampler: Sampler | None, key: Key, *parameters: Numbers, x: Array | None = None) -> Array:
         """The same values as `by_element`, quicker where neighbours share a Philox call and their parameters."""
         dtype = sampler.dtype if sampler else np.dtype(np.float32)
         if self._ids is not None or not all([isinstance(each, np.generic) for each in parameters]):
@@ -138,7 +147,7 @@ class Target:
         draws.fill(sampler, block, block if x is None else x, self.shape, self._box, key, *parameters)
         return block
 
-    def result(self, block: Array) -> Any:
+    def result(self, block: Array) -> Drawn:
         if self.layout:
             return created(self.mesh, self.layout, block, self._lineage)
         return block.item() if self._is_scalar else block
