@@ -36,14 +36,31 @@ _MOST_AXES = 64
 
 def wrong_format(path: str, start: bytes, wanted: str) -> ValueError:
     found = next((text for signature, text in _SIGNATURES.items() if start.startswith(signature)), None)
-    return ValueError(f"{path} is not {wanted}" + (f". It is {found}" if found else "" if start else ": it is empty"))
+    if found:
+        return ValueError(f"{path} is not {wanted}. It is {found}")
+    if not start:
+        return ValueError(f"{path} is not {wanted}: it is empty")
+    return ValueError(f"{path} is not {wanted}")
 
 
 @operation(guarantee="device", moves="own block", waits=True)
 def save(path: FilePath, x: ShardedArray) -> None:
-    """Writes a `.npy` file at exactly this path, on a file system that all ranks share.
+    """Writes one ordinary `.npy` file, without gathering the array.
 
     Whatever happens, the path holds the previous file or the new one, whole.
+
+    Parameters
+    ----------
+    path
+        The same on all ranks, on a file system that they share. No suffix is added.
+    x
+        A sharded array.
+
+    Examples
+    --------
+    >>> spmd.save("x.npy", spmd.distribute([1, 2, 3]))
+    >>> spmd.print(np.load("x.npy"))
+    [1 2 3]
     """
     (x,) = all_sharded(x)
     head = io.BytesIO()
@@ -84,7 +101,22 @@ def _header(path: str, file: BinaryIO) -> tuple[list[int], bool, str, int]:
 
 @operation(guarantee="device", moves="own block", waits=True)
 def load(path: FilePath, mesh: Mesh | None = None, placements: Placements = None) -> ShardedArray:
-    """Reads a numeric `.npy` file. No rank reads more than its share."""
+    """Reads a numeric `.npy` file. No rank reads more than its share.
+
+    Parameters
+    ----------
+    path
+        The same on all ranks, on a file system that they share.
+    mesh, placements
+        The layout of the result, as for `distribute`.
+
+    Examples
+    --------
+    >>> np.save("x.npy", np.eye(2))
+    >>> spmd.print(spmd.load("x.npy", placements=[spmd.Shard(1)]))
+    [[1. 0.]
+     [0. 1.]]
+    """
     mesh = checked_mesh(mesh)
     name = agreed_path(mesh, "load", path)
     with one_version(mesh, "load", name) as (file, reader):

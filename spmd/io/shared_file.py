@@ -14,7 +14,7 @@ from ..core.array import ShardedArray
 from ..core.mesh import Mesh, group_of
 from ..core.operands import as_it_is_now, block_of, from_block, layout_of, lineage_of
 from ..engine.moves import moved
-from ..kernels.backend.devices import backend_of, to_host
+from ..kernels.backend.devices import Array, backend_of, to_host
 from ..kernels.loops.runs import runs_of
 from ..kernels.loops.tiling import slabs
 from ..ops.creation import blank
@@ -30,6 +30,11 @@ _PAGE_BYTES = mmap.PAGESIZE
 _SLAB_BYTES = 1 << 23
 
 Box = tuple[slice, ...]
+
+
+def view_of(block: Array, box: Box) -> Array:
+    """An array, even if it has no axes."""
+    return block[box or ...]
 
 
 def _parts(x: ShardedArray, short_bytes: int, many_runs: int) -> Iterator[tuple[ShardedArray, Box, Layout]]:
@@ -102,7 +107,7 @@ class Reader(_SharedFile):
         for target, origin, its_layout in _parts(x, _SHORT_RUN_BYTES, _MANY_RUNS):
             part = x if target is x else blank(mesh, its_layout, dtype)
             for box, place in _slabs(part, origin):
-                own = block_of(part)[*box, ...]
+                own = view_of(block_of(part), box)
                 slab = own if isinstance(own, np.ndarray) and stored.isnative else np.empty(own.shape, stored)
                 for position, run in _runs(offset, x.shape, place, slab):
                     self._transfer(os.preadv, position, run)
@@ -110,8 +115,10 @@ class Reader(_SharedFile):
                     own[...] = backend_of(own).adopt(slab.astype(dtype, copy=False))
             if part is not target:
                 copyto(target, part)
-        group_of(mesh).share_outcome(f"loading {layout}", check)
-        return from_block(mesh, layout, block_of(x), group_of(mesh).position())
+        with (group := group_of(mesh)).turn:
+            group.share_outcome(f"loading {layout}", check)
+            lineage = group.position()
+        return from_block(mesh, layout, block_of(x), lineage)
 
 
 class _Writer(_SharedFile):
@@ -145,7 +152,7 @@ class _Writer(_SharedFile):
             if any(self._mesh.coords[axis] for axis in layout.replicated_axes):
                 continue
             for box, place in _slabs(part, origin):
-                slab = np.ascontiguousarray(to_host(block_of(part)[*box, ...]), x.dtype.newbyteorder("<"))
+                slab = np.ascontiguousarray(to_host(view_of(block_of(part), box)), x.dtype.newbyteorder("<"))
                 for position, run in _runs(offset, x.shape, place, slab):
                     self._write_run(position, run)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import secrets
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
@@ -18,10 +19,14 @@ from ..core.operands import all_sharded, as_it_is_now, block_of, layout_of, line
 from ..engine.moves import moved
 from ..engine.specs import operation
 from ..kernels.backend.devices import to_host
+from ..ops.shifting import flip
 from .distribution import FILE_LIBRARY_LOCK
-from .shared_file import Box
+from .shared_file import Box, view_of
+from .store_hdf5 import Hdf5Target
+from .store_netcdf import NetcdfTarget
 from .store_selection import At, Axis, Selection, plain_indices
-from .store_targets import ONE_WRITER, Target, Variable, target_for
+from .store_targets import ONE_WRITER, Target, Variable
+from .store_zarr import Zarr2Target, ZarrTarget
 
 _STORED_AT_ONCE = 1 << 22
 # Processes on different hosts may have one id.
@@ -31,9 +36,24 @@ _THIS_IMPORT = secrets.token_hex(8)
 Turns = Iterator[tuple[Box, np.ndarray] | None]
 
 
+def _is_a(variable: Variable, library: str, name: str) -> bool:
+    # A library that has not been imported has made no variable.
+    return isinstance(variable, getattr(sys.modules.get(library), name, ()))
+
+
+def _target_for(variable: Variable) -> Target:
+    if _is_a(variable, "h5py", "Dataset"):
+        return Hdf5Target(variable)
+    if _is_a(variable, "netCDF4", "Variable"):
+        return NetcdfTarget(variable)
+    if _is_a(variable, "zarr", "Array"):
+        return ZarrTarget(variable) if hasattr(variable, "store_path") else Zarr2Target(variable)
+    return Target(variable)
+
+
 def _turns_of_one(x: ShardedArray, selection: Selection, writer: int) -> Turns:
     for box in selection.slabs(tuple(slice(0, length) for length in x.shape), _STORED_AT_ONCE):
-        values = x[*box, ...].gather(writer)
+        values = x[box or ...].gather(writer)
         yield None if values is None else (box, values)
 
 
@@ -44,9 +64,10 @@ def _turns_of_all(aligned: ShardedArray, selection: Selection) -> Turns:
     boxes = [] if is_replica and not selection.is_scalar else list(selection.slabs(own, _STORED_AT_ONCE))
     turns = max(group_of(mesh).share_count("store", len(boxes)))
     for box in boxes:
-        within = (slice(part.start - start.start, part.stop - start.start) for part, start in zip(box, own))
-        yield box, to_host(block_of(aligned)[*within, ...])
-    yield from [None] * (turns - len(boxes))
+        within = tuple(slice(part.start - start.start, part.stop - start.start) for part, start in zip(box, own))
+        yield box, to_host(view_of(block_of(aligned), within))
+    for _ in range(turns - len(boxes)):
+        yield None
 
 
 def _aligned(x: ShardedArray, selection: Selection) -> ShardedArray:
@@ -82,7 +103,7 @@ class _Store:
             if variable is None:
                 return [indices, None, None]
             with FILE_LIBRARY_LOCK, np.errstate(all="ignore"):
-                self._target = target_for(variable)
+                self._target = _target_for(variable)
                 return [indices, f"{_THIS_IMPORT} {os.getpid()} {self._target.identity()}", self._target.name()]
 
         indices, identities, names = zip(*self._group.share_outcome(self._call, describe))
@@ -127,17 +148,36 @@ class _Store:
 
 @operation(guarantee="device", moves="own block", waits=True)
 def store(x: ShardedArray, target: Variable, *, at: At = ()) -> None:
-    """Writes `x` into an h5py, netCDF4 or Zarr variable, or into `target[at]`, such as one time step.
+    """Writes `x` into an h5py, netCDF4 or Zarr variable, without gathering it.
 
-    If the ranks have opened it together, each writes its own block. Otherwise open it on one rank and pass None on
-    the others. A value that the variable cannot hold is refused before anything is written.
+    A value that the variable cannot hold is refused before anything is written.
+
+    Parameters
+    ----------
+    x
+        A sharded array.
+    target
+        The variable. If the ranks have opened it together, each writes its own block. Otherwise open it on one rank,
+        and pass None on the others.
+    at
+        Integers, slices and `...`, the same on all ranks. `x` goes into `target[at]`, such as one time step.
+
+    Examples
+    --------
+    >>> import h5py
+    >>> with h5py.File("steps.h5", "w") as file:
+    ...     steps = file.create_dataset("steps", (2, 3), float)
+    ...     spmd.store(spmd.distribute([1.0, 2.0, 3.0]), steps, at=1)
+    ...     spmd.print(steps[...])
+    [[0. 0. 0.]
+     [1. 2. 3.]]
     """
     (x,) = all_sharded(x)
     x = as_it_is_now(x)
     call = _Store(x, target, at)
     selection = call.selection
     if selection.reversed_axes:
-        x = as_it_is_now(np.flip(x, tuple(selection.reversed_axes)))
+        x = as_it_is_now(flip(x, tuple(selection.reversed_axes)))
     if call.writer is None:
         call.write(partial(_turns_of_all, _aligned(x, selection), selection), x.dtype)
     else:
