@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache, wraps
 from itertools import accumulate, pairwise
 from math import prod
-from typing import Any, Concatenate
+from typing import TYPE_CHECKING, Concatenate
 
 import numpy as np
+import numpy.typing as npt
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from ..kernels.backend.devices import Array, as_plain_operand, backend_for, backend_of, module_of, on_gpu
@@ -31,9 +32,12 @@ from .entry import Parameters, Result, collective
 from .group import Group
 from .world import group_for
 
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
 
 @lru_cache(maxsize=1024)
-def _described(name: str, detail: object, dtype: np.dtype, shape: tuple[Any, ...], gpu: bool) -> str:
+def _described(name: str, detail: object, dtype: np.dtype, shape: tuple[int | str, ...], gpu: bool) -> str:
     return f"{name}({detail}) of {dtype} {shape}{' on a GPU' if gpu else ''}".replace("'", "")
 
 
@@ -53,12 +57,27 @@ def group_of_communicator(communicator: Communicator) -> Group:
 
 
 class Communicator:
-    """Collectives among the ranks of an mpi4py communicator; by default, of the whole job.
+    """Collectives on plain NumPy and CuPy arrays, whose sums are exact and rounded once.
 
     Arrays may have any strides and byte order. Bad input on any rank raises on all of them.
+
+    Parameters
+    ----------
+    comm
+        An mpi4py communicator. By default the whole job.
+
+    Attributes
+    ----------
+    rank, size
+        This rank's number, and how many there are.
+
+    Examples
+    --------
+    >>> spmd.simulate(spmd.Communicator, 2)
+    [Communicator(rank 0 of 2), Communicator(rank 1 of 2)]
     """
 
-    def __init__(self, comm: Any = None) -> None:
+    def __init__(self, comm: MPI.Intracomm | None = None) -> None:
         self._group = group_for(comm)
         self.rank, self.size = self._group.rank, self._group.size
 
@@ -67,8 +86,24 @@ class Communicator:
 
     @collective(guarantee="device", rule="reducer merge")
     @_in_turn
-    def allsum(self, a: Array, axis: int | Sequence[int] | None = None) -> Array:
-        """The exact sum over `axis` of all ranks' blocks, which may differ in length along those axes."""
+    def allsum(self, a: npt.ArrayLike, axis: int | Sequence[int] | None = None) -> Array:
+        """The exact sum of all ranks' blocks, rounded once. It does not depend on how the values are spread.
+
+        Parameters
+        ----------
+        a
+            This rank's block. Blocks may differ in length along the summed axes.
+        axis
+            The axis or axes to sum over, as well as over the ranks. By default all.
+
+        Examples
+        --------
+        >>> def on_each_rank():
+        ...     comm = spmd.Communicator()
+        ...     return comm.allsum([1e100, 1.0] if comm.rank == 0 else [-1e100]).tolist()
+        >>> spmd.simulate(on_each_rank, 2)
+        [1.0, 1.0]
+        """
         try:
             a = as_plain_operand(a)
             axes = tuple(range(a.ndim)) if axis is None else tuple(sorted(normalize_axis_tuple(axis, a.ndim)))
@@ -84,8 +119,26 @@ class Communicator:
 
     @collective(guarantee="device", rule="reducer merge")
     @_in_turn
-    def allreduce(self, a: Array, op: str = "sum", out: Array | None = None) -> Array:
-        """The elementwise reduction of all ranks' arrays, in their dtype; `any` and `all` give bool."""
+    def allreduce(self, a: npt.ArrayLike, op: str = "sum", out: Array | None = None) -> Array:
+        """The elementwise reduction of all ranks' arrays, in their dtype; `any` and `all` give bool.
+
+        Parameters
+        ----------
+        a
+            This rank's array. All have one shape and dtype.
+        op
+            `"sum"`, `"prod"`, `"min"`, `"max"`, `"any"` or `"all"`.
+        out
+            An array to fill and return. It may be `a` itself.
+
+        Examples
+        --------
+        >>> def on_each_rank():
+        ...     comm = spmd.Communicator()
+        ...     return comm.allreduce([comm.rank, 10]).tolist()
+        >>> spmd.simulate(on_each_rank, 2)
+        [[1, 20], [1, 20]]
+        """
         try:
             a = _reducible(a, op)
             _check_out(out, a, op)
@@ -96,7 +149,7 @@ class Communicator:
         usable = target if target is a or (target is not None and not xp.may_share_memory(a, target)) else None
         call = _described("allreduce", op, a.dtype, a.shape, xp is not np)
         result = allreduce(self._group, call, op, a, self._group.ranks, a.size, out=usable)
-        if target is None:
+        if out is None or target is None:
             return result[()]
         if result is not target:
             target[...] = result
@@ -104,8 +157,22 @@ class Communicator:
 
     @collective(guarantee="device", rule="reducer merge")
     @_in_turn
-    def reduce_scatter(self, a: Array, op: str = "sum") -> Array:
-        """This rank's part of `np.array_split(allreduce(a, op), size)`."""
+    def reduce_scatter(self, a: npt.ArrayLike, op: str = "sum") -> Array:
+        """This rank's part of `np.array_split(allreduce(a, op), size)`.
+
+        Parameters
+        ----------
+        a, op
+            As for `allreduce`. The array needs at least one axis.
+
+        Examples
+        --------
+        >>> def on_each_rank():
+        ...     comm = spmd.Communicator()
+        ...     return comm.reduce_scatter([1, 2, 3]).tolist()
+        >>> spmd.simulate(on_each_rank, 2)
+        [[2, 4], [6]]
+        """
         try:
             a = _with_rows(_reducible(a, op))
         except (TypeError, ValueError) as error:
@@ -118,10 +185,25 @@ class Communicator:
 
     @collective(guarantee="device", rule="reducer merge", waits=True)
     @_in_turn
-    def bincount(self, idx: Array, weights: Array, length: int) -> Array:
-        """Row k is the exact sum of all ranks' `weights` whose `idx` is k. Each rank may have any number.
+    def bincount(self, idx: npt.ArrayLike, weights: npt.ArrayLike | None, length: int) -> Array:
+        """Row k is the exact sum of all ranks' `weights` whose `idx` is k.
 
-        Weights may be rows, with shape (n, ...). With `weights=None` the result counts.
+        Parameters
+        ----------
+        idx
+            A vector of bin numbers. Each rank may have any number of them.
+        weights
+            A value or a row for each of them. With None, the result counts.
+        length
+            The number of bins.
+
+        Examples
+        --------
+        >>> def on_each_rank():
+        ...     comm = spmd.Communicator()
+        ...     return comm.bincount([comm.rank, 2], [0.5, 2.0], 3).tolist()
+        >>> spmd.simulate(on_each_rank, 2)
+        [[0.5, 0.5, 4.0], [0.5, 0.5, 4.0]]
         """
         try:
             idx, length = as_plain_operand(idx), operator.index(length)
@@ -135,20 +217,48 @@ class Communicator:
 
     @collective(guarantee="device", rule="exchange")
     @_in_turn
-    def allgather(self, a: Array) -> Array:
-        """All ranks' arrays, of any lengths, concatenated in rank order. A scalar counts as one row."""
+    def allgather(self, a: npt.ArrayLike) -> Array:
+        """All ranks' arrays, of any lengths, concatenated in rank order.
+
+        Parameters
+        ----------
+        a
+            This rank's rows. A scalar counts as one row.
+
+        Examples
+        --------
+        >>> def on_each_rank():
+        ...     comm = spmd.Communicator()
+        ...     return comm.allgather([comm.rank] * (comm.rank + 1)).tolist()
+        >>> spmd.simulate(on_each_rank, 2)
+        [[0, 1, 1], [0, 1, 1]]
+        """
         a, lengths = self._share_lengths("allgather", a)
         return self._collect([a] * self.size, lengths)
 
     @collective(guarantee="device", rule="exchange")
     @_in_turn
-    def alltoall(self, a: Array) -> Array:
-        """Sends part r of `np.array_split(a, size)` to rank r, and concatenates what arrives."""
+    def alltoall(self, a: npt.ArrayLike) -> Array:
+        """Sends part r of `np.array_split(a, size)` to rank r, and concatenates what arrives.
+
+        Parameters
+        ----------
+        a
+            This rank's rows. Their number may differ between ranks.
+
+        Examples
+        --------
+        >>> def on_each_rank():
+        ...     comm = spmd.Communicator()
+        ...     return comm.alltoall(np.arange(4) + 10 * comm.rank).tolist()
+        >>> spmd.simulate(on_each_rank, 2)
+        [[0, 1, 10, 11], [2, 3, 12, 13]]
+        """
         a, lengths = self._share_lengths("alltoall", a)
         arriving = [length // self.size + (self.rank < length % self.size) for length in lengths]
         return self._collect([a[part] for part in split_evenly(len(a), self.size)], arriving)
 
-    def _share_lengths(self, name: str, a: Array) -> tuple[Array, list[int]]:
+    def _share_lengths(self, name: str, a: npt.ArrayLike) -> tuple[Array, list[int]]:
         try:
             a = as_plain_operand(a)
             a = a.astype(checked_dtype(a.dtype), copy=False).reshape(a.shape or 1)
@@ -165,14 +275,32 @@ class Communicator:
 
     @collective(guarantee="device", rule="exchange")
     @_in_turn
-    def broadcast(self, a: Array | None = None, root: int = 0) -> Array:
-        """A copy of `root`'s array. What the other ranks pass is ignored."""
+    def broadcast(self, a: npt.ArrayLike | None = None, root: int = 0) -> Array:
+        """A copy of `root`'s array.
 
-        def describe() -> Any:
+        Parameters
+        ----------
+        a
+            The array. What the other ranks pass is ignored.
+        root
+            The rank that has it.
+
+        Examples
+        --------
+        >>> def on_each_rank():
+        ...     comm = spmd.Communicator()
+        ...     return comm.broadcast([1, 2] if comm.rank == 0 else None).tolist()
+        >>> spmd.simulate(on_each_rank, 2)
+        [[1, 2], [1, 2]]
+        """
+
+        def describe() -> tuple[tuple[int, ...], str, str] | None:
             if not 0 <= operator.index(root) < self.size:
                 raise ValueError(f"root {root} is not one of the {self.size} ranks")
-            own = as_plain_operand(a) if self.rank == root else None
-            return None if own is None else (own.shape, checked_dtype(own.dtype).str, backend_of(own).name)
+            if self.rank != root:
+                return None
+            own = as_plain_operand(a)
+            return own.shape, checked_dtype(own.dtype).str, backend_of(own).name
 
         shape, dtype, device = self._group.share_outcome(f"broadcast(root={root})", describe)[root]
         out = as_plain_operand(a) if self.rank == root else backend_for(device).xp.empty(shape, dtype)
@@ -185,7 +313,7 @@ class Communicator:
         return out.astype(dtype, order="C") if self.rank == root else out
 
 
-def _reducible(a: Array, op: str) -> Array:
+def _reducible(a: npt.ArrayLike, op: str) -> Array:
     if op not in OPS:
         raise ValueError(f"unknown reduction {op!r}: use one of {', '.join(map(repr, OPS))}")
     a = as_plain_operand(a)
@@ -212,7 +340,7 @@ def _with_rows(a: Array) -> Array:
     return a
 
 
-def _check_out(out: Array, a: Array, op: str) -> None:
+def _check_out(out: Array | None, a: Array, op: str) -> None:
     if out is None:
         return
     if not isinstance(out, module_of(a).ndarray):

@@ -15,7 +15,17 @@ _DEFAULT_ENVIRONMENT, _ENVIRONMENT_BYTES = ctypes.c_void_p(-1), 256
 
 
 class GuaranteeError(RuntimeError):
-    """An operation promises less than the program requires, or cannot keep its promise here."""
+    """An operation promises less than the program requires, or cannot keep its promise here.
+
+    Examples
+    --------
+    >>> try:
+    ...     with spmd.require("device"):
+    ...         np.tan(spmd.ones(3))
+    ... except spmd.GuaranteeError as error:
+    ...     print(str(error).partition(", and")[0])
+    numpy.tan gives the same bits on any layout, but not on every device
+    """
 
 
 def is_ieee_mode() -> bool:

@@ -8,11 +8,11 @@ from __future__ import annotations
 import json
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
@@ -27,6 +27,7 @@ from ...core.mesh import Mesh, group_of
 from ...core.operands import held_block, is_exposed, is_pending, stand_in
 from ...core.pending import SETTLED_HOOKS
 from ...core.read_only import ReadOnlyBlock
+from ...core.types import ArrayLike
 from ...core.views import check_with_all_ranks, is_remote, may_be_out_of_date
 from ...debug.inspection import parts_of_value, rows_by_id
 from ...kernels.backend.devices import Array, as_plain_array, on_gpu, to_host
@@ -36,6 +37,7 @@ from ...rules import Layout, Shard
 from .backups import Keeper, identity_of, keepers, unwatched, watch_files
 from .capture import capture_output
 from .strands import Strand, current_strand, follow, follow_new_threads, following
+from .traces import Summary, TraceLine
 
 _SILENT = frozenset(["resolve", "float, int, bool, item", "Generator.per_rank"])
 #: Their plain arguments may differ between ranks.
@@ -43,6 +45,10 @@ _TAKE_LOCAL_VALUES = frozenset(["from_local", "gather", "store", "fingerprint"])
 _REDUCTIONS = frozenset(f"Communicator.{name}" for name in ("allsum", "allreduce", "reduce_scatter", "bincount"))
 _LONGEST_LISTED = 1000
 _NUMBERS = (bool, int, float, complex, np.generic)
+
+#: What the user has passed. Their types follow from the operation's name.
+Arguments = Sequence[Any]
+Options = Mapping[str, Any]
 
 
 class Orders(NamedTuple):
@@ -72,7 +78,7 @@ class _Part(NamedTuple):
     block: Array
     shape: tuple[int, ...]
     box: tuple[slice, ...]
-    ids: Array = None
+    ids: Array | None = None
 
 
 def _whole(array: Array) -> _Part:
@@ -83,7 +89,7 @@ def _leaves(role: str, value: object) -> Iterator[tuple[str, object]]:
     return leaves(role, value, _LONGEST_LISTED)
 
 
-def _stand_in(x: object) -> object:
+def _stand_in(x: ArrayLike) -> ArrayLike:
     return stand_in(x) if type(x) is ShardedArray else x
 
 
@@ -101,8 +107,12 @@ def _group_behind(value: object) -> Group | None:
 
 
 @lru_cache(maxsize=1024)
-def _kind(dtype: np.dtype, shape: tuple) -> str:
+def _kind(dtype: np.dtype, shape: tuple[int | str, ...]) -> str:
     return f"{dtype.name} {shape}".replace("'", "")
+
+
+def _as_text(kind: str, text: str) -> Summary:
+    return Summary(kind, [], 0, None, text)
 
 
 class Tracer:
@@ -116,11 +126,11 @@ class Tracer:
         self._skipped: set[tuple[str, bool]] = set()
         #: The checkpoint functions that the script has called, in order.
         self.checkpoint_calls: dict[str, None] = {}
-        self._waiting: dict[int, tuple[weakref.ref, str, str]] = {}
+        self._waiting: dict[int, tuple[weakref.ref[ShardedArray], str, str]] = {}
         #: Only `from_local` can put rows in an order that depends on the layout.
         self._rows_may_move = self._is_done = False
 
-    def write(self, **fields: Any) -> None:
+    def write(self, **fields: Unpack[TraceLine]) -> None:
         self._file.write(json.dumps(fields).encode() + b"\n")
 
     def finish(self) -> None:
@@ -134,27 +144,23 @@ class Tracer:
         """A forked child is no rank."""
         return not self._file.closed and os.getpid() == self._process
 
-    def _summary(self, key: str, role: str, part: _Part) -> list[Any]:
-        """The kind of value, which part this is, its hash, its hash in any order, and its text if it is one number."""
+    def _summary(self, key: str, role: str, part: _Part) -> Summary:
         block, shape, box, ids = part
         place = [[each.start, each.stop] for each in box]
         if self._orders.dump and tuple(self._orders.dump) == (key, role):
-            arrays: dict[str, Any] = {"block": to_host(block), "starts": [start for start, _ in place]}
-            arrays |= {} if ids is None else {"ids": to_host(ids)}
-            np.savez(Path(self._orders.folder, f"{self._rank}.npz"), **arrays)
+            path, starts = Path(self._orders.folder, f"{self._rank}.npz"), [start for start, _ in place]
+            if ids is None:
+                np.savez(path, block=to_host(block), starts=starts)
+            else:
+                np.savez(path, block=to_host(block), starts=starts, ids=to_host(ids))
             self._is_done = True
         if ids is not None:
-            return [_kind(block.dtype, ("rows", *shape[1:])), self._rank, rows_hash(block, ids), None, None]
+            return Summary(_kind(block.dtype, ("rows", *shape[1:])), self._rank, rows_hash(block, ids), None, None)
         unordered = block_hash(block, shape, box, in_order=False) if self._rows_may_move else None
-        return [
-            _kind(block.dtype, shape),
-            place,
-            block_hash(block, shape, box),
-            unordered,
-            None if shape else repr(block.item()),
-        ]
+        text = None if shape else repr(block.item())
+        return Summary(_kind(block.dtype, shape), place, block_hash(block, shape, box), unordered, text)
 
-    def _described(self, key: str, role: str, value: Any) -> list[Any] | None:
+    def _described(self, key: str, role: str, value: object) -> Summary | None:
         if type(value) is ShardedArray:
             if not is_pending(value):
                 return self._summary(key, role, _Part(held_block(value), value.shape, value.local_slices))
@@ -164,15 +170,10 @@ class Tracer:
         if isinstance(value, _Part):
             return self._summary(key, role, value)
         if isinstance(value, Stream):
-            return ["generator", [], 0, None, repr(value)]
+            return _as_text("generator", repr(value))
         if isinstance(value, _NUMBERS):
-            return [
-                f"{np.result_type(type(value)).name} ()",
-                [],
-                0,
-                None,
-                repr(value.item() if isinstance(value, np.generic) else value),
-            ]
+            number = value.item() if isinstance(value, np.generic) else value
+            return _as_text(f"{np.result_type(type(value)).name} ()", repr(number))
         return self._summary(key, role, _whole(as_plain_array(value, 0)))
 
     def settled(self, array: ShardedArray) -> None:
@@ -180,43 +181,44 @@ class Tracer:
             _, key, role = waiting
             self.write(key=key, values={role: self._described(key, role, array)})
 
-    def _write_event(self, strand: Strand, key: str, name: str, values: dict[str, Any], **more: Any) -> None:
-        after = strand.operations
-        self.write(key=key, name=name, line=users_line(), values=values, strand=strand.path, after=after, **more)
+    def _write_event(self, strand: Strand, event: TraceLine) -> None:
+        event.update({"line": users_line(), "strand": strand.path, "after": strand.operations})
+        self.write(**event)
 
-    def _record(self, strand: Strand, name: str, x: Any, ids: Any = None) -> None:
-        key, values = strand.take_key(f"record {name}"), dict[str, Any]()
-        is_one_number = isinstance(x, _NUMBERS) and ids is None
-        parts = [("value", x)] if is_one_number else parts_of_value(x)
+    def _record(self, strand: Strand, name: str, x: object, ids: ArrayLike | None = None) -> None:
+        key = strand.take_key(f"record {name}")
+        values: dict[str, Summary | None] = {}
+        parts = [("value", x)] if isinstance(x, _NUMBERS) and ids is None else parts_of_value(x)
         for role, part in parts:
             if type(part) is ShardedArray:
                 check_with_all_ranks(part)
             if isinstance(part, str):
-                values[role] = ["text", [], 0, None, part]
+                values[role] = _as_text("text", part)
             elif ids is None:
                 values[role] = self._described(key, role, part)
             else:
                 # Copies, which are resolved and moved in place of what the script holds.
                 rows, row_ids = rows_by_id(_stand_in(part), _stand_in(ids))
                 values[role] = self._described(key, role, _whole(rows)._replace(ids=row_ids))
-        self._write_event(strand, key, f"record({name!r})", values)
+        self._write_event(strand, TraceLine(key=key, name=f"record({name!r})", values=values))
 
-    def _is_input(self, name: str, value: Any, options: dict) -> bool:
+    def _is_input(self, name: str, value: object, options: Options) -> bool:
         """Whether no traced operation has given this value."""
         if type(value) is ShardedArray:
             return is_exposed(value) and not is_pending(value) and not is_remote(value)
         if name in _TAKE_LOCAL_VALUES or options.get("root") is not None:
             return False
-        is_in_memory = type(value) in (np.ndarray, ReadOnlyBlock) or on_gpu(value)
-        return isinstance(value, (*_NUMBERS, Stream)) or (is_in_memory and value.dtype.kind in "biufc")
+        if type(value) in (np.ndarray, ReadOnlyBlock) or on_gpu(value):
+            return as_plain_array(value).dtype.kind in "biufc"
+        return isinstance(value, (*_NUMBERS, Stream))
 
-    def _reduced(self, name: str, arguments: tuple, options: dict, result: Any) -> Any:
+    def _reduced(self, name: str, arguments: Arguments, options: Options, result: object) -> object:
         if not name.endswith("reduce_scatter") or arguments[0].size != self._size:
             return result
         shape = np.shape(arguments[1] if len(arguments) > 1 else options["a"])
-        return _Part(result, shape, Layout(shape, [self._size], [Shard(0)]).box(arguments[0].rank))
+        return _Part(as_plain_array(result), shape, Layout(shape, [self._size], [Shard(0)]).box(arguments[0].rank))
 
-    def _with_checkpoint(self, name: str, path: Any, proceed: Callable[[], Any]) -> Any:
+    def _with_checkpoint(self, name: str, path: object, proceed: Callable[[], object]) -> object:
         """Any rank may save, and the checker puts back what was there, so that every run starts alike."""
         if not isinstance(path, str | bytes | os.PathLike):
             return proceed()
@@ -236,7 +238,7 @@ class Tracer:
         self.checkpoint_calls[name] = None
         return result
 
-    def _stops_before(self, arguments: tuple) -> bool:
+    def _stops_before(self, arguments: Arguments) -> bool:
         """Not right after the save, since the script may go on to rename its checkpoint."""
         if not (self._orders.stops_at_checkpoint and self._saved):
             return False
@@ -248,7 +250,9 @@ class Tracer:
             self.write(skipped=name, is_split=is_split)
 
     def around(self, strand: Strand, call: Call, proceed: Callable[[], object]) -> object:
-        described, arguments, options = call.operation, call.arguments, call.options
+        described = call.operation
+        arguments: Arguments = call.arguments
+        options: Options = call.options
         name = f"numpy.{arguments[0].__name__}" if described.name == "ufunc" else described.name
         is_checkpoint = name.endswith("_checkpoint")
         if self._is_done or (not is_checkpoint and self._stops_before(arguments)):
@@ -260,14 +264,17 @@ class Tracer:
             return proceed()
         if name == "record":
             proceed()
-            return self._record(strand, *arguments, **options)
+            self._record(strand, *arguments, **options)
+            return None
         if name in _SILENT or (self._orders.records_only and not is_checkpoint):
             return proceed()
         if described.name == "ufunc":
             arguments = arguments[1:]  # The first is the ufunc itself.
         return self._traced(strand, name, arguments, options, proceed)
 
-    def _traced(self, strand: Strand, name: str, arguments: tuple, options: dict, proceed: Callable[[], Any]) -> Any:
+    def _traced(
+        self, strand: Strand, name: str, arguments: Arguments, options: Options, proceed: Callable[[], object]
+    ) -> object:
         self._rows_may_move |= name == "from_local"
         given = [*((f"argument {index}", each) for index, each in enumerate(arguments, 1)), *options.items()]
         listed, key = [leaf for role, value in given for leaf in _leaves(role, value)], strand.key()
@@ -292,10 +299,11 @@ class Tracer:
             # A remote view that is behind its base has that base's values, which have been compared.
             current = [(role, each) for role, each in outputs if not _is_behind(each)]
             values |= {role: self._described(key, role, each) for role, each in current}
-        self._write_event(strand, strand.take_key(), name, values, on_own_communicator=group is not self._group)
+        event = TraceLine(key=strand.take_key(), name=name, values=values, on_own_communicator=group is not self._group)
+        self._write_event(strand, event)
         return result
 
-    def _group_of(self, name: str, values: list[Any]) -> Group | None:
+    def _group_of(self, name: str, values: list[object]) -> Group | None:
         """The ranks that have made a call with these results and arguments."""
         if not name.endswith("_checkpoint"):
             return next((group_of(each.mesh) for each in values if type(each) is ShardedArray), None)

@@ -23,9 +23,22 @@ _required: ContextVar[str | None] = ContextVar("required", default=None)
 
 
 class require:
-    """From now on, or within a `with` block, an operation that declares less than `guarantee` refuses to run.
+    """From now on, or within a `with` block, an operation that declares less than `guarantee` raises.
 
     The default is `SPMD_REQUIRE`, or else `"layout"`. Only an explicit requirement refuses `per_rank` streams.
+
+    Parameters
+    ----------
+    guarantee
+        `"run"` for the same bits from run to run, `"layout"` for also on any ranks and layout, or `"device"` for also
+        on any CPU or GPU.
+
+    Examples
+    --------
+    >>> x = spmd.distribute([0.0, 0.5])
+    >>> with spmd.require("device"):
+    ...     spmd.print(np.exp(x))
+    [1.         1.64872127]
     """
 
     def __init__(self, guarantee: Guarantee) -> None:

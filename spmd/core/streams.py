@@ -97,7 +97,22 @@ def _uses_gpu() -> bool:
 
 @contextmanager
 def policy(stream: Stream | None = None, sync: bool | None = None) -> Iterator[None]:
-    """Within a `with` block, GPU work goes to this CuPy stream, and with `sync` each call waits for its work."""
+    """Sets how GPU work is enqueued within a `with` block. Work on the CPU is not affected.
+
+    Parameters
+    ----------
+    stream
+        The CuPy stream to use. Work on an array stays in order across streams. By default the current stream.
+    sync
+        Whether each call waits until its work is done. By default as outside the block, where at first none does.
+
+    Examples
+    --------
+    >>> with spmd.policy(sync=True):
+    ...     x = spmd.ones(3) * 2
+    >>> spmd.print(x)
+    [2. 2. 2.]
+    """
     if stream is not None and not hasattr(stream, "wait_event"):
         raise TypeError(f"stream must be a CuPy stream, not {type(stream).__name__}")
     if sync and _uses_gpu():
@@ -111,6 +126,12 @@ def policy(stream: Stream | None = None, sync: bool | None = None) -> Iterator[N
 
 
 def synchronize() -> None:
-    """Waits until this rank's GPU has done all that was enqueued. Without a GPU there is nothing to wait for."""
+    """Waits until this rank's GPU has done all that was enqueued. Without a GPU there is nothing to wait for.
+
+    Examples
+    --------
+    >>> x = spmd.ones(1000) * 2
+    >>> spmd.synchronize()  # Before a clock is read, for instance.
+    """
     if _uses_gpu():
         backend_for("cuda").xp.cuda.Device().synchronize()

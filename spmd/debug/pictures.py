@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from ..collectives.errors import listed_ranks
 from ..collectives.group import Collective, active_log
@@ -12,10 +11,10 @@ from ..core.array import ShardedArray
 from ..core.operands import form_of
 
 
-def _table(rows: Any, headers: Any, style: str, **options: Any) -> str:
+def _table(rows: Sequence[Sequence[object]], headers: Sequence[str], style: str, disable_numparse: bool = False) -> str:
     from tabulate import tabulate  # Its import is slow, and few programs need it.
 
-    return str(tabulate(rows, headers, style, **options))
+    return str(tabulate(rows, headers, style, disable_numparse=disable_numparse))
 
 
 class Picture:
@@ -41,7 +40,31 @@ class Picture:
 
 
 def visualize(x: ShardedArray) -> Picture:
-    """Which ranks hold what: a row for each range of axis 0, and a column for the others'. It sends nothing."""
+    """A picture of which ranks hold which part of an array. It sends nothing.
+
+    Parameters
+    ----------
+    x
+        A sharded array.
+
+    Returns
+    -------
+    Picture
+        A table with a row for each range of axis 0, and a column for the ranges of the other axes. It prints as text,
+        and shows as HTML in a notebook.
+
+    Examples
+    --------
+    >>> spmd.simulate(lambda: spmd.visualize(spmd.zeros((4, 6))), 2)[0]
+    float64 (4, 6) as [Shard(0)] on mesh (2,)
+    +-----+--------+
+    |     | 0:6    |
+    +=====+========+
+    | 0:2 | rank 0 |
+    +-----+--------+
+    | 2:4 | rank 1 |
+    +-----+--------+
+    """
     if type(x) is not ShardedArray:
         raise TypeError(f"visualize takes a sharded array, not {type(x).__name__}")
     return Picture(x)
@@ -59,7 +82,24 @@ class CollectiveLog(list[Collective]):
 
 @contextmanager
 def log_collectives() -> Iterator[CollectiveLog]:
-    """Lists this rank's collectives within a `with` block: each one's `.call`, `.line` and data `.bytes` sent."""
+    """Lists this rank's collectives within a `with` block.
+
+    Yields
+    ------
+    CollectiveLog
+        A list that prints as a table. Each item has the `.call`, your source `.line`, and the `.bytes` of data that
+        this rank has sent. The list's own `.bytes` is their total. A job of one rank has no collectives.
+
+    Examples
+    --------
+    >>> def bytes_sent():
+    ...     x = spmd.zeros(1000)
+    ...     with spmd.log_collectives() as log:
+    ...         x.gather()
+    ...     return log.bytes
+    >>> spmd.simulate(bytes_sent, 2)
+    [4000, 4000]
+    """
     log, outer = CollectiveLog(), active_log.get()
     token = active_log.set(log)
     try:
