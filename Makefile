@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PARALLEL_IO := .parallel-io
 
-.PHONY: demo test test-parallel-io test-gpu test-wheel sanitize lint bench
+.PHONY: demo test test-parallel-io test-gpu test-wheel sanitize lint docs bench
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/compare_ranks.py $(ARGS)
@@ -38,6 +38,11 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p spmd
+
+docs: $(VENV)/has-test
+	$(BIN)/python tools/write_method_stubs.py
+	$(BIN)/python tools/list_operations.py
+	$(BIN)/python tools/write_reference.py
 
 bench: $(VENV)/has-bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
