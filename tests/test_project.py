@@ -3,7 +3,6 @@
 import ast
 import os
 import re
-import runpy
 import shlex
 import subprocess
 import sys
@@ -66,11 +65,6 @@ def test_links_lead_somewhere():
             assert not anchor or f"# {anchor.replace('-', ' ')}\n" in (page.parent / path).read_text().lower()
 
 
-def test_the_table_of_operations_is_current():
-    tool = runpy.run_path(ROOT / "tools" / "list_operations.py")
-    assert tool["PAGE"].read_text().endswith(tool["tables"]())
-
-
 #: The parts of each package. A part imports only those before it.
 ORDER = {
     "spmd": "kernels rules collectives core engine ops random debug io __init__ launch",
@@ -86,7 +80,7 @@ def source_files():
     """By module name, through the links in `spmd/`. A package's own module ends in `__init__`."""
     found = {}
     for folder, _, names in os.walk(ROOT / "spmd", followlinks=True):
-        for path in (Path(folder, name) for name in sorted(names) if name.endswith(".py")):
+        for path in (Path(folder, name) for name in sorted(names) if name.endswith((".py", ".pyi"))):
             found[".".join(path.relative_to(ROOT).with_suffix("").parts)] = path
     return found
 

@@ -41,7 +41,7 @@ def accumulated(x, rank):
     total = spmd.Accumulator()
     for _ in range(1 + (rank == 0)):
         total.add(x, axis=())
-    return total.result()
+    return total
 
 
 def unseeded(rank):
@@ -77,7 +77,7 @@ DISAGREEMENTS = {
     "bin edges": "np.histogram(x, [0, rank + 1, 9])[0]",
     "parameter of a draw": "spmd.random.Generator(0).normal(rank, like=x)",
     "kernel's argument": "scaled(x, rank + 0.5)",
-    "terms of an accumulator": "accumulated(x, rank)",
+    "terms of an accumulator": "accumulated(x, rank).result()",
 }
 
 

@@ -54,7 +54,7 @@ FAULTS = {
 )
 def test_planted_faults(tmp_path, fault):
     line, what, differs = FAULTS[fault]
-    path = script(tmp_path, f"{START}    {line}\n    spmd.print(total, y.sum())")
+    path = script(tmp_path, f"{START}    {line}\n    spmd.print(total)\n    spmd.print(y.sum())")
     report = report_of(path, "--ranks", "1,2")
     found = report["divergence"]
     assert (report["status"], found["line"], found["last_agreed"]) == (1, f"{path}:8", f"{path}:7")
