@@ -62,16 +62,15 @@ def merge(group: Group, call: str, shares: Sequence[Share], lineage: int = 0) ->
         if full_bytes <= room and type(tally.words) is np.ndarray:
             room -= full_bytes
             rounds.setdefault(None if len(ranks) == group.size else ranks, []).append(index)
-    values: list[Array] = [None] * len(shares)
+    values: dict[int, Array] = {}
     for among, members in rounds.items():
         payloads = [(shares[index].tally.words, shares[index].reducer.merge) for index in members]
         merged = group.agree(call, payloads, lineage) if among is None else group.merge_among(call, payloads, among)
         for index, words in zip(members, merged):
             values[index] = shares[index].reducer.finish(Tally(words, shares[index].tally.window))
-    for index, share in enumerate(shares):
-        if values[index] is None:
-            values[index] = _merge_by_slices(group, call, share)
-    return values
+    return [
+        values[index] if index in values else _merge_by_slices(group, call, share) for index, share in enumerate(shares)
+    ]
 
 
 def in_common_window(group: Group, call: str, tally: Tally, lineage: int = 0) -> Tally:
@@ -136,6 +135,7 @@ def reduce_pieces(
             group.exchange([(peer, reduced) for peer in now], [(peer, out[part]) for peer, part in now.items()], gpu)
         else:
             out[offset : offset + step] = reduced
+    assert out is not None
     return out
 
 

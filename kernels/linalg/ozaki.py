@@ -80,7 +80,8 @@ class Sliced:
 
     @property
     def is_exhausted(self) -> bool:
-        return len(self.slices) > 0 and not self.rest_norms[-1].any()
+        # CuPy ships its `max` compiled, but takes seconds to compile `any`.
+        return len(self.slices) > 0 and self.rest_norms[-1].max() == 0
 
     def slice_norm(self, index: int) -> Array:
         return self.rest_norms[index] + self.rest_norms[index + 1]

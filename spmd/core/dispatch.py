@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -21,8 +21,9 @@ from .types import ArrayLike
 #: What a plan is told of an operand: a sharded array's form, a plain array's shape and dtype, or else its type.
 Given = Form | tuple[tuple[int, ...], np.dtype] | type
 #: The arguments of a call that are no operands, such as axes and dtypes. Equal options share a plan.
-Options = tuple[Hashable, ...]
-Operands = Sequence[ArrayLike | Opaque]
+Options = tuple[Any, ...]
+#: A call's operands. Its plan knows which of them are sharded arrays.
+Operands = Sequence[Any]
 Primitive = TypeVar("Primitive", contravariant=True)
 
 

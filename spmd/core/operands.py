@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -38,7 +38,7 @@ READY_TYPES = frozenset([ShardedArray, Opaque, *PYTHON_NUMBERS, *_NUMPY_NUMBERS]
 def as_operand(value: ArrayLike) -> Operand:
     """Python scalars stay as they are, since they take the dtype of the arrays that they meet."""
     if type(value) in READY_TYPES:
-        return value
+        return value  # type: ignore[return-value]
     array = as_plain_operand(value)
     array = array.astype(checked_dtype(array.dtype), copy=False)
     return array if array.ndim or on_gpu(array) else array[()]
@@ -48,9 +48,11 @@ def token_of(operand: Operand, samples: int = FEW_SAMPLES) -> Token:
     """What an operand adds to a lineage."""
     if type(operand) is ShardedArray:
         return lineage_of(operand)
-    if type(operand) in PYTHON_NUMBERS:
+    if isinstance(operand, np.generic):
+        return number_token(operand.item())
+    if isinstance(operand, int | float | complex):
         return number_token(operand)
-    return number_token(operand.item()) if isinstance(operand, np.generic) else array_token(operand, samples)
+    return array_token(cast(Array, operand), samples)
 
 
 def needs_a_sharded_array() -> TypeError:
@@ -74,7 +76,7 @@ def form_of(array: ShardedArray) -> Form:
 
 def layout_of(array: ShardedArray) -> Layout:
     """Resolves the array if it is pending."""
-    if is_pending(array):
+    if isinstance(array._source, Pending):
         array._source.prepare(array)
     return array._form.layout
 
@@ -175,7 +177,7 @@ def as_element(value: Scalar | ShardedArray, dtype: np.dtype) -> np.generic:
 def as_assigned(value: ArrayLike, dtype: np.dtype) -> Operand:
     """A value for `a[key] = value`. Python's numbers, in lists too, become `dtype`; arrays are left to a cast."""
     if type(value) is ShardedArray or on_gpu(value):
-        return value
+        return cast(Operand, value)
     refuse_masked(value)
     return as_operand(np.asarray(value, None if hasattr(value, "__array__") else dtype))
 

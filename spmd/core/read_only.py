@@ -6,11 +6,14 @@ import sys
 import weakref
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
 
 from ..kernels.backend.devices import Array, module_of, on_gpu
+
+if TYPE_CHECKING:
+    import cupy
 
 # The methods that would give a subclass for new memory too.
 _ALLOCATING = """__getitem__ __copy__ __deepcopy__ argmax argmin argpartition argsort astype byteswap
@@ -91,6 +94,10 @@ def is_only_in(blocks: list[Array], index: int) -> bool:
         return False
     if not on_gpu(block):
         return block.flags.owndata and block.flags.writeable
-    # A CuPy array without a base may still wrap another array's pointer, or another library's memory.
+    return _alone_in_the_pool(block)
+
+
+def _alone_in_the_pool(block: cupy.ndarray) -> bool:
+    """A CuPy array without a base may still wrap another array's pointer, or another library's memory."""
     is_pooled = isinstance(block.data.mem, module_of(block).cuda.memory.PooledMemory)
     return is_pooled and sys.getrefcount(block.data) == 2 and sys.getrefcount(block.data.mem) == 2

@@ -38,12 +38,14 @@ class IndexMap(Protocol):
     #: Where NumPy would have the view's first element, in bytes from the base's.
     offset: int
     salt: int
-    #: The collectives that fetch the view and write it back; None where no rank needs another's elements.
+    #: The collective that fetches the view; None where no rank needs another's elements.
     pull_call: str | None
-    push_call: str | None
-
     #: The part of the base's block that goes into the view, as a view.
     take: Callable[[Array], Array]
+
+    @property
+    def push_call(self) -> str | None:
+        """As `pull_call`, for writing it back."""
 
     def pull(self, mesh: Mesh, base: Array) -> Array:
         """The view's block."""

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -106,8 +106,8 @@ def broadcasting_to(target: Layout, inputs: Sequence[Input]) -> tuple[Layout, ..
 
 
 def _iterated(*arrays: np.ndarray) -> np.ndarray:
-    flags = [["readonly"]] * len(arrays) + [["writeonly", "allocate"]]
-    return np.nditer([*arrays, None], ["zerosize_ok"], flags).operands[-1]
+    """The array that a ufunc would allocate for these operands."""
+    return np.nditer([*arrays, None], ["zerosize_ok"]).operands[-1]  # type: ignore[arg-type]
 
 
 def _result_form(site: Site, local: Local, layout: Layout, dtype: np.dtype) -> Form:
@@ -157,8 +157,11 @@ class _Blockwise(Plan):
         if self._fetch:
             self._fetch.run(mesh, blocks, lineage)
 
+    def _parts(self, blocks: list[Array]) -> list[tuple[Box, Array]]:
+        return cast(list, blocks[cast(int, self._shifted)])
+
     def _fill_by_parts(self, blocks: list[Array], out: Array) -> None:
-        parts: list[tuple[Box, Array]] = blocks[self._shifted]
+        parts = self._parts(blocks)
         for box, part in parts:
             own = [part if each is parts else sliced(each, out.shape, box) for each in blocks]
             self._function(*own, out=(out[box],))
@@ -241,7 +244,7 @@ class _OpenMapPlan(_Blockwise):
                 arrays.append(pieces_of(mesh, layout, block, own))
             else:
                 arrays.append(ShardedArray(mesh, form_on(mesh, layout, block.dtype), block, own))
-        return tuple(arrays) if type(returned) is tuple else arrays[0]
+        return tuple(arrays) if type(returned) is tuple else arrays[0]  # type: ignore[return-value]
 
 
 class Into(Primitive):
@@ -280,7 +283,7 @@ class IntoPlan(_Blockwise):
             self._function(*blocks, out=outs)
             return
         # A part that is written early must not be one that is read later.
-        (out,), parts = outs, blocks[self._shifted]
+        (out,), parts = outs, self._parts(blocks)
         if len(parts) > 1:
             parts[:] = [(box, self._apart_from(out, part)) for box, part in parts]
             blocks = [each if each is parts or each is out else self._apart_from(out, each) for each in blocks]
@@ -298,4 +301,4 @@ class IntoPlan(_Blockwise):
         self.write(mesh, blocks[:-count], tuple(blocks[-count:]), lineage)
         for index, out in enumerate(operands[-count:]):
             note_write(out, hash((lineage, index)))
-        return tuple(operands[-count:])
+        return tuple(operands[-count:])  # type: ignore[return-value]

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import builtins
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from ..collectives.entry import Guarantee
 from ..core.array import ShardedArray
-from ..core.dispatch import Given, Options, Plan, applying
+from ..core.dispatch import Apply, Given, Options, Plan, applying
 from ..core.forms import Form
 from ..core.lineage import text_token
 from ..core.operands import PYTHON_NUMBERS, Opaque, replicated
@@ -26,14 +27,14 @@ class Input(NamedTuple):
 
     form: Form
     #: `ShardedArray`, `np.ndarray` for a plain array on either device, `Opaque`, or the type of a scalar.
-    type: type
+    type: builtins.type
 
     @property
     def is_scalar(self) -> bool:
         return self.type not in (ShardedArray, np.ndarray)
 
     @property
-    def kind(self) -> np.dtype | type:
+    def kind(self) -> np.dtype | builtins.type:
         """What NumPy's promotion sees of it: a Python number adapts to the arrays that it meets."""
         return self.type if self.type in (int, float, complex) else self.form.dtype
 
@@ -73,6 +74,7 @@ class Primitive(ABC):
 def _as_input(given: Given, sharded: Form) -> Input:
     if isinstance(given, Form):
         return Input(given, ShardedArray)
+    kind: type
     if isinstance(given, tuple):
         (shape, dtype), kind = given, np.ndarray
     else:
@@ -91,7 +93,7 @@ def plan(primitive: Primitive, options: Options, *given: Given) -> Plan:
     return primitive.plan(inputs_of(given), options)
 
 
-_applying = Memo(partial(applying, plan))
+_applying: Memo[Apply[Primitive]] = Memo(lambda count: applying(plan, count))
 #: `apply` itself, for callers that know their number of operands and cannot spare a call.
 apply_to_one, apply_to_two, apply_to_three = _applying[1,], _applying[2,], _applying[3,]
 

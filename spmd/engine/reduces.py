@@ -69,7 +69,7 @@ class Together(Reducer):
     full_bytes = usual_bytes = 0
 
     def __init__(self, function: Callable[..., Array], dtype: np.dtype | None) -> None:
-        self._function, self.dtype = function, dtype
+        self._function, self.dtype = function, dtype  # type: ignore[assignment]
 
     def reduce(self, *operands: Array) -> Array:
         return self._function(alone, *operands)
@@ -189,7 +189,8 @@ class _ReducePlan(Plan):
         if self._fetch:
             self._fetch.run(mesh, blocks, lineage)
         if self._bind:
-            reducer, blocks = self._bind(blocks)
+            reducer, bound = self._bind(blocks)
+            blocks = list(bound)
         if self._stays_pending:
             return ShardedArray(mesh, form, NO_BLOCK, lineage, self._pending(reducer, blocks))
         if len(self._ranks) == 1:
@@ -214,5 +215,5 @@ class _ReducePlan(Plan):
         if self._is_small or self._is_gpu or not isinstance(reducer, ExactSum):
             return PendingTally(self._merging, reducer, reducer.absorb(*blocks, full=self._is_small))
         cascades = reducer.cascades(*blocks)
-        tally = reducer.absorb(*blocks, full=False) if cascades is None else Tally(None)
+        tally = reducer.absorb(*blocks, full=False) if cascades is None else Tally(NO_BLOCK)
         return PendingSums(self._merging, reducer, tally, cascades)

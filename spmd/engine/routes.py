@@ -298,4 +298,5 @@ class _SelectPlan(Plan):
         if len(output.cuts[0]) > 2:
             counts = group_of(mesh).share_count(self._call, len(kept[0]), lineage)
         layout = _with_counts(output, tuple(counts))
-        return tuple(from_block(mesh, layout, block, hash((lineage, index))) for index, block in enumerate(kept))
+        arrays = (from_block(mesh, layout, block, hash((lineage, index))) for index, block in enumerate(kept))
+        return tuple(arrays)  # type: ignore[return-value]

@@ -53,6 +53,7 @@ def operation(
         if runs:
             declared, rule = runs.guarantee, runs.shown_rule
         else:
+            assert guarantee is not None
             declared, rule = guarantee, moves
             function = _enforcing(function, its_name, declared, is_opt_in)
         OPERATIONS.append(spec := Spec(its_name, declared, rule, waits, function, stands_for, method, runs))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
+from types import EllipsisType
+from typing import Any
 
 import numpy as np
 
@@ -77,7 +79,7 @@ class Fetch:
 
     def __init__(self, inputs: Sequence[Input], layouts: Sequence[Layout], in_parts: int | None = None) -> None:
         """The operand with the index `in_parts` becomes the list that `Transfer.parts` gives."""
-        self._steps: list[tuple[int, Callable[[Mesh, Array], object]]] = []
+        self._steps: list[tuple[int, Callable[[Mesh, Array], Any]]] = []
         calls = []
         for index, ((form, kind), layout) in enumerate(zip(inputs, layouts)):
             if kind is np.ndarray:
@@ -104,4 +106,5 @@ class Fetch:
 
 
 def _cutting(box: Box, backend: Backend) -> Callable[[Mesh, Array], Array]:
-    return lambda mesh, whole: backend.adopt(whole[*box, ...])
+    key: tuple[slice | EllipsisType, ...] = (*box, ...)
+    return lambda mesh, whole: backend.adopt(whole[key])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -58,7 +58,7 @@ class View(Primitive):
 
 def view_without_reading(primitive: View, options: Options, x: ShardedArray) -> ShardedArray:
     """For a view without steps. Properties give such views, so this resolves nothing and sends nothing."""
-    return unread_view(x, plan(primitive, options, form_of(x)))
+    return unread_view(x, cast(ViewPlan, plan(primitive, options, form_of(x))))
 
 
 def _copy_of(take: Callable[[Array], Array], block: Array) -> Array:

@@ -53,11 +53,16 @@ def test_a_program_without_stderr(job, tmp_path):
     assert lines_on_a_terminal(script(tmp_path, f"sys.stderr = None; {TWO_KERNELS}")) == []
 
 
-def test_one_line_from_all_ranks(job):
-    done = mpiexec(2, job, SPMD_TERMINAL="1")
+def test_one_line_from_all_ranks(job, tmp_path):
+    # With one cache, a rank that comes late has nothing to wait for.
+    own_cache = "import os; from mpi4py import MPI; os.environ['SPMD_CACHE_DIR'] += str(MPI.COMM_WORLD.rank)"
+    done = mpiexec(2, script(tmp_path, f"{own_cache}; {TWO_KERNELS}"), SPMD_TERMINAL="1")
     assert (done.returncode, done.stderr.count(START)) == (0, 1)
 
 
-def test_spmd_run_tells_its_ranks_of_the_terminal(job):
-    (line,) = lines_on_a_terminal("-m", "spmd.launch", "run", "--device", "cpu", "-n", "2", job)
+def test_spmd_run_tells_its_ranks_of_the_terminal(job, tmp_path):
+    rank_0_first = f"import time; time.sleep(spmd.Mesh().rank); {TWO_KERNELS}"
+    (line,) = lines_on_a_terminal(
+        "-m", "spmd.launch", "run", "--device", "cpu", "-n", "2", script(tmp_path, rank_0_first)
+    )
     assert line.startswith(START)

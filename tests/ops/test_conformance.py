@@ -238,6 +238,10 @@ def check_printed_text(spec):
 @pytest.mark.parametrize("case", list(cases()))
 def test_an_operation_gives_numpys_answer_with_the_same_bits_anywhere(case, request):
     device, examples = request.config.getoption("--device"), request.config.getoption("--examples")
+    if device == "cuda" and "np.spacing(" in case.source:
+        with pytest.raises(TypeError, match="CuPy has no such ufunc"):
+            one_ranks_results(case.source, None, device)
+        return
     primitives = primitives_of(case, device)
     assert case.spec.primitive in [None, *primitives], "the operation must run the primitive that it declares"
     if case.is_from_docstring:
