@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from math import prod
 from typing import NamedTuple
 
@@ -21,6 +21,8 @@ from .transports.base import PAYLOAD_BYTES
 # A round of `reduce_pieces` works on about this many bytes, which then stay in the CPU's cache.
 _CPU_ROUND_BYTES = 1 << 20
 _GPU_ROUND_BYTES = 1 << 28
+# Up to here, one round in which each rank gets all pieces is quicker than two in which they share the work.
+_MOST_BYTES_TO_ALL = 1 << 17
 
 
 class Share(NamedTuple):
@@ -43,14 +45,47 @@ def split_evenly(length: int, pieces: int) -> list[slice]:
     return [slice(*ends) for ends in pairwise(piece * size + min(piece, larger) for piece in range(pieces + 1))]
 
 
-def merge_one(
-    group: Group, call: str, reducer: Reducer, tally: Tally, ranks: Sequence[int], full_bytes: int, lineage: int = 0
-) -> Array:
-    """As `merge`, for the parts of one share."""
+class Merging(NamedTuple):
+    """How `ranks` merge their tallies of one reduction."""
+
+    call: str
+    ranks: Sequence[int]
+    #: As for a `Share`.
+    full_bytes: int
+    #: That of this rank's result.
+    shape: tuple[int, ...]
+
+
+def merge_one(group: Group, merging: Merging, reducer: Reducer, tally: Tally, lineage: int = 0) -> Array:
+    """As `merge`, for one result."""
+    call, ranks, full_bytes, shape = merging
     words = tally.words
     if full_bytes > PAYLOAD_BYTES or len(ranks) < group.size or type(words) is not np.ndarray:
-        return merge(group, call, [Share(reducer, tally, ranks, full_bytes)], lineage)[0]
-    return reducer.finish(Tally(group.agree(call, ((words, reducer.merge),), lineage)[0], tally.window))
+        return reducer.shaped(merge(group, call, [Share(reducer, tally, ranks, full_bytes)], lineage)[0], shape)
+    return reducer.result(group.agree(call, lineage, words, reducer.merge), tally.window, shape)
+
+
+class _Bundle:
+    """The tallies of several shares, as one array of bytes."""
+
+    def __init__(self, shares: Sequence[Share]) -> None:
+        self._merges = [share.reducer.merge for share in shares]
+        self._parts = [share.tally.words for share in shares]
+        self._offsets = list(accumulate((part.nbytes for part in self._parts), initial=0))
+        self.words = np.frombuffer(b"".join([part.tobytes() for part in self._parts]), np.uint8)
+
+    def _views(self, words: np.ndarray) -> list[np.ndarray]:
+        return [np.ndarray(part.shape, part.dtype, words, offset) for part, offset in zip(self._parts, self._offsets)]
+
+    def merge(self, own: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+        merged = own.copy()
+        for merge_words, total, other in zip(self._merges, self._views(merged), self._views(theirs)):
+            merge_words(total, other, out=total)
+        return merged
+
+    def split(self, words: np.ndarray) -> list[np.ndarray]:
+        """Copies, which are aligned as kernels need them."""
+        return [view.copy() for view in self._views(words)]
 
 
 def merge(group: Group, call: str, shares: Sequence[Share], lineage: int = 0) -> list[Array]:
@@ -64,9 +99,12 @@ def merge(group: Group, call: str, shares: Sequence[Share], lineage: int = 0) ->
             rounds.setdefault(None if len(ranks) == group.size else ranks, []).append(index)
     values: dict[int, Array] = {}
     for among, members in rounds.items():
-        payloads = [(shares[index].tally.words, shares[index].reducer.merge) for index in members]
-        merged = group.agree(call, payloads, lineage) if among is None else group.merge_among(call, payloads, among)
-        for index, words in zip(members, merged):
+        bundle = _Bundle([shares[index] for index in members])
+        if among is None:
+            merged = group.agree(call, lineage, bundle.words, bundle.merge)
+        else:
+            merged = group.merge_among(call, bundle.words, bundle.merge, among)
+        for index, words in zip(members, bundle.split(merged)):
             values[index] = shares[index].reducer.finish(Tally(words, shares[index].tally.window))
     return [
         values[index] if index in values else _merge_by_slices(group, call, share) for index, share in enumerate(shares)
@@ -75,7 +113,7 @@ def merge(group: Group, call: str, shares: Sequence[Share], lineage: int = 0) ->
 
 def in_common_window(group: Group, call: str, tally: Tally, lineage: int = 0) -> Tally:
     """A collective."""
-    (ends,) = group.agree(call, [(np.array([-tally.window.low, tally.window.high]), np.maximum)], lineage)
+    ends = group.agree(call, lineage, np.array([-tally.window.low, tally.window.high]), np.maximum)
     return tally.widened(Window(-int(ends[0]), int(ends[1])))
 
 
@@ -150,12 +188,16 @@ def combine_agreed(group: Group, call: str, ranks: Sequence[int]) -> Combine:
         return alone
 
     def combine(piece: Array, function: Callable[[Array], Array]) -> Array:
-        if not travels_with_header(piece.nbytes * len(ranks)):
+        if piece.nbytes * len(ranks) > _MOST_BYTES_TO_ALL:
             parts = dict(zip(ranks, split_evenly(piece.shape[-1], len(ranks))))
             return reduce_pieces(group, function, piece, parts, gather=True)
+        if not travels_with_header(piece.nbytes * len(ranks)):
+            pieces = module_of(piece).empty((len(ranks), *piece.shape), piece.dtype)
+            group.exchange([(peer, piece) for peer in ranks], list(zip(ranks, pieces)), backend_of(piece).is_gpu)
+            return function(pieces)
         stack = np.zeros((len(ranks), *piece.shape), piece.dtype)
         stack[ranks.index(group.rank)] = to_host(piece)
-        (filled,) = group.merge_among(call, [(stack.view(np.uint8), np.bitwise_or)], ranks)
+        filled = group.merge_among(call, stack.view(np.uint8), np.bitwise_or, ranks)
         return function(backend_of(piece).adopt(filled.view(piece.dtype)))
 
     return combine
@@ -204,9 +246,11 @@ def allreduce(
     A contiguous `out` of the right dtype may be used for the result.
     """
     if share := piece_share(op, piece, ranks, largest):
-        return share.reducer.shaped(merge_one(group, call, *share, lineage), piece.shape)
+        return merge_one(
+            group, Merging(call, ranks, share.full_bytes, piece.shape), share.reducer, share.tally, lineage
+        )
     reducer = piece_reducer(op, piece.dtype)
-    group.agree(call, (), lineage)
+    group.agree(call, lineage)
     if out is None or out.dtype != reducer.dtype or not out.flags.c_contiguous:
         out = module_of(piece).empty(piece.shape, reducer.dtype)
     parts = dict(zip(ranks, split_evenly(piece.size, len(ranks))))

@@ -19,7 +19,7 @@ from ..kernels.backend.shapes import kept_shape
 from ..kernels.reduce.bin_sums import bin_sums
 from ..kernels.reduce.dispatch import OPS, reducer_for, sum_dtype
 from .algorithms import (
-    Share,
+    Merging,
     allreduce,
     combiner,
     merge_one,
@@ -113,9 +113,9 @@ class Communicator:
             self._group.refuse("allsum", error)
         shape = kept_shape(a.shape, axes)
         full_bytes = prod(shape) * reducer.full_bytes
-        share = Share(reducer, reducer.absorb(a, full=travels_with_header(full_bytes)), self._group.ranks, full_bytes)
+        tally = reducer.absorb(a, full=travels_with_header(full_bytes))
         call = _described("allsum", None if axis is None else axes, dtype, shape, on_gpu(a))
-        return reducer.shaped(merge_one(self._group, call, *share), shape)[()]
+        return merge_one(self._group, Merging(call, self._group.ranks, full_bytes, shape), reducer, tally)[()]
 
     @collective(guarantee="device", rule="reducer merge")
     @_in_turn

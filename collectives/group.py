@@ -12,7 +12,6 @@ from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
-from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -24,17 +23,20 @@ from .transports.base import GOODBYE, HEADER_BYTES, PAYLOAD_BYTES, Messages, Tra
 if TYPE_CHECKING:
     from .transports.nccl import NcclTransport
 
-#: Contiguous NumPy arrays of integers, each with the ufunc that merges it.
-Payloads = Sequence[tuple[np.ndarray, np.ufunc]]
+#: Merges two ranks' words, exactly and in any order, into a new array.
+Merge = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 #: For each step of recursive doubling: the peer, whether to send, and whether to receive.
 Steps = tuple[tuple[int, bool, bool], ...]
 
 #: A hash of the call, and its operands' lineage.
-_HEADER = struct.Struct("<qq")
-_WORDS = itemgetter(0)
+_pack_header = struct.Struct("<qq").pack
+_NO_WORDS = np.empty(0, np.uint8)
 _DISAGREED = b"\xff" * HEADER_BYTES
 _TEXT = b"\xfd" * HEADER_BYTES
+_DATA = b"\xfc" * HEADER_BYTES
+#: Up to here, copying an array into a note and out of it costs less than a message of its own.
+_LONGEST_DATA_NOTE = 1 << 13
 _SHARED_ERRORS = (
     TypeError,
     ValueError,
@@ -131,66 +133,70 @@ class Group:
         self._last_vouched = (meaning, numbers)
 
     def agree(
-        self, call: str, payloads: Payloads = (), lineage: int = 0, refusal: Exception | None = None
-    ) -> list[np.ndarray]:
-        """Checks that all ranks make the same `call` on arrays of this `lineage`, and merges the small `payloads`."""
+        self,
+        call: str,
+        lineage: int = 0,
+        words: np.ndarray = _NO_WORDS,
+        merge: Merge | None = None,
+        refusal: Exception | None = None,
+    ) -> np.ndarray:
+        """Checks that all ranks make the same `call` on arrays of this `lineage`, and merges their few `words`."""
         with self.turn:
             vouched, self._vouched = self._vouched, 0
-            header = _HEADER.pack(_signature(call), lineage ^ vouched)
-            while (merged := self._merged(call, header, payloads, self._steps)) is None:
-                described = call
-                if vouched and self._last_vouched:
-                    described += ", after {} {},".format(*self._last_vouched)
-                own = {"value": {"call": described, "lineage": lineage, "line": users_line()}}
-                calls = _values(self._gather(call, _outcome_of(refusal) if refusal else own), refusal)
-                # A rank that gave None has only made an `offer`, and goes on to its next collective.
-                if None not in calls:
-                    raise _disagreement(calls)
+            header = _pack_header(_signature(call), lineage ^ vouched)
+            while (merged := self._merged(call, header, words, merge, self._steps)) is None:
+                self._compare_calls(call, lineage, bool(vouched), refusal)
             self._collectives += 1
             return merged
+
+    def _compare_calls(self, call: str, lineage: int, has_vouched: bool, refusal: Exception | None) -> None:
+        """After headers that differ. It raises, unless some rank has only made an `offer` and goes on from there."""
+        described = call
+        if has_vouched and self._last_vouched:
+            described += ", after {} {},".format(*self._last_vouched)
+        own = {"value": {"call": described, "lineage": lineage, "line": users_line()}}
+        calls = _values(self._gather(call, _outcome_of(refusal) if refusal else own), refusal)
+        if None not in calls:
+            raise _disagreement(calls)
 
     def offer(self, call: str, lineage: int) -> bool:
         """Whether all ranks offer this collective now. Any other that they open instead waits for this rank."""
         with self.turn, suppress(RankGoneError):
-            if self._merged(call, _HEADER.pack(_signature(call), lineage), (), self._steps) is not None:
+            if self._merged(call, _pack_header(_signature(call), lineage), _NO_WORDS, None, self._steps) is not None:
                 return True
             _values(self._gather(call, {"value": None}), None)
         return False
 
-    def merge_among(self, call: str, payloads: Payloads, ranks: Sequence[int]) -> list[np.ndarray]:
+    def merge_among(self, call: str, words: np.ndarray, merge: Merge, ranks: Sequence[int]) -> np.ndarray:
         """A further round of a collective that all ranks have agreed on, among some of them."""
-        merged = self._merged(
-            call, _HEADER.pack(_signature(call), 0), payloads, _steps(self.rank, ranks), is_header=False
-        )
-        if merged is None:
+        header, steps = _pack_header(_signature(call), 0), _steps(self.rank, ranks)
+        if (merged := self._merged(call, header, words, merge, steps, is_header=False)) is None:
             raise CollectiveError(f"ranks have parted in the middle of {call} at {users_line()}")
         return merged
 
     def _merged(
-        self, call: str, header: bytes, payloads: Payloads, steps: Steps, is_header: bool = True
-    ) -> list[np.ndarray] | None:
+        self, call: str, header: bytes, words: np.ndarray, merge: Merge | None, steps: Steps, is_header: bool = True
+    ) -> np.ndarray | None:
         """Recursive doubling, in which one differing header reaches every rank. Then all give None."""
-        merged = list(map(_WORDS, payloads))
-        if steps and (log := active_log.get()) is not None:
+        if (log := active_log.get()) is not None and steps:
             if is_header or not log:
                 log.append(Collective(call, users_line()))
-            log[-1].bytes += sum(sends for _, sends, _ in steps) * sum(words.nbytes for words in merged)
+            log[-1].bytes += sum(sends for _, sends, _ in steps) * words.nbytes
         handed_over = False
         for peer, sends, receives in steps:
-            note = b"".join([header, *merged]) if sends else None
+            note = (header + words.tobytes() if merge else header) if sends else None
             answer = self.transport.swap(peer, note, receives) if self._gone is None else GOODBYE
-            if receives and answer.startswith(header) and header is not _DISAGREED:
-                offset = HEADER_BYTES
-                for index, (words, merge) in enumerate(payloads):
-                    theirs = np.ndarray(words.shape, words.dtype, answer, offset)
-                    merged[index] = theirs.copy() if handed_over else merge(merged[index], theirs)
-                    offset += words.nbytes
-            elif receives:
+            if not receives:
+                # A rank that only sends gets the result back, not a part to merge.
+                handed_over = True
+                continue
+            if not answer.startswith(header) or header is _DISAGREED:
                 header = _DISAGREED
                 self._check_present(peer, answer, call)
-            # A rank that only sent gets the result back, not a part to merge.
-            handed_over = not receives
-        return None if header is _DISAGREED else merged
+            elif merge:
+                theirs = self.transport.words_in(answer, words)
+                words = theirs.copy() if handed_over else merge(words, theirs)
+        return None if header is _DISAGREED else words
 
     def refuse(self, name: str, error: Exception) -> NoReturn:
         """Joins the collective that this rank has bad input for, so that the other ranks raise its error too."""
@@ -199,7 +205,7 @@ class Group:
 
     def open(self, call: str, gpu: bool, lineage: int = 0) -> None:
         """Agrees on a collective in which only some ranks may go on to exchange."""
-        self.agree(call, (), lineage)
+        self.agree(call, lineage)
         if gpu:
             _ = self.nccl  # Starting NCCL takes all ranks.
 
@@ -227,7 +233,7 @@ class Group:
     def share(self, call: str, value: object, lineage: int = 0) -> list[Any]:
         """A collective: every rank's small JSON value."""
         with self.turn:
-            self.agree(call, (), lineage)
+            self.agree(call, lineage)
             return self._gather(call, value)
 
     def share_count(self, call: str, count: int, lineage: int = 0) -> list[int]:
@@ -236,7 +242,7 @@ class Group:
             return self.share(call, count, lineage)
         counts = np.zeros(self.size, np.int64)
         counts[self.rank] = count
-        return self.agree(call, [(counts, np.add)], lineage)[0].tolist()
+        return self.agree(call, lineage, counts, np.add).tolist()
 
     def share_outcome(self, call: str, attempt: Callable[[], object], lineage: int = 0) -> list[Any]:
         """Like `share`, for a value that some ranks may fail to produce. Then all ranks raise that error."""
@@ -260,29 +266,45 @@ class Group:
 
     def exchange(self, sends: Messages, receives: Messages, gpu: bool) -> None:
         """Moves arrays of any strides between ranks that have agreed to. All ranks call this, holding the turn."""
-        kept, packed, landings, copies = [], [], [], []
+        if log := active_log.get():
+            log[-1].bytes += sum(array.nbytes for peer, array in sends if peer != self.rank)
+        longest_note, has_posted = 0 if gpu else _LONGEST_DATA_NOTE, False
+        kept, packed, in_notes, landings, copies = [], [], [], [], []
         for peer, array in sends:
             if peer == self.rank:
                 kept.append(array)
-            elif array.size:
+            elif array.nbytes > longest_note:
                 packed.append((peer, array if _is_packed(array) else _packed(array)))
+            elif array.size:
+                self.transport.post(peer, _DATA + (array if array.dtype.isnative else _packed(array)).tobytes())
+                has_posted = True
         for peer, array in receives:
             if peer == self.rank:
                 array[...] = kept.pop(0).reshape(array.shape)
-            elif not array.size:
-                continue
+            elif array.nbytes <= longest_note:
+                in_notes.append((peer, array))
             elif _is_packed(array):
                 landings.append((peer, array))
             else:
                 landings.append((peer, module_of(array).empty(array.shape, array.dtype.newbyteorder("="))))
                 copies.append((array, landings[-1][1]))
-        if log := active_log.get():
-            log[-1].bytes += sum(array.nbytes for _, array in packed)
         transport: Any = (self.nccl or self.transport) if gpu else self.transport
         if packed or landings:
             (transport.exchange_from_gpu if gpu else transport.exchange)(packed, landings)
-        for array, landing in copies:
-            array[...] = landing
+            for array, landing in copies:
+                array[...] = landing
+        for peer, array in in_notes:
+            if array.size:
+                self._receive_note(peer, array)
+        if has_posted:
+            self.transport.finish_posted()
+
+    def _receive_note(self, peer: int, array: np.ndarray) -> None:
+        answer = self.transport.swap(peer, None, True)
+        if not answer.startswith(_DATA):
+            self._check_present(peer, answer, "an exchange")
+            raise CollectiveError(f"ranks have parted in the middle of a collective at {users_line()}")
+        array[...] = self.transport.words_in(answer, array if array.dtype.isnative else _packed(array))
 
 
 def _is_packed(array: Array) -> bool:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+import numpy as np
+
 from ...kernels.backend.devices import Array
 
 #: Peers with C-contiguous arrays. Between two ranks, arrays arrive in the order listed.
@@ -31,6 +33,18 @@ class Transport(ABC):
 
         The answer may be longer than what was sent, and lasts until the next call.
         """
+
+    @abstractmethod
+    def post(self, peer: int, note: bytes) -> None:
+        """Sends a note without waiting, for the peer's `swap`."""
+
+    @abstractmethod
+    def finish_posted(self) -> None:
+        """Waits until those have left."""
+
+    def words_in(self, answer: bytes | bytearray, like: np.ndarray) -> np.ndarray:
+        """The payload of the last answer, which lasts as long as that does."""
+        return np.ndarray(like.shape, like.dtype, answer, HEADER_BYTES)
 
     @abstractmethod
     def exchange(self, sends: Messages, receives: Messages) -> None:

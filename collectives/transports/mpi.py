@@ -10,6 +10,7 @@ from mpi4py import MPI
 
 from ...kernels.backend import config
 from ...kernels.backend.devices import backend_for
+from ...kernels.backend.memo import Memo
 from ..errors import RankGoneError, users_line
 from .base import GOODBYE, HEADER_BYTES, PAYLOAD_BYTES, Messages, Transport, partners
 from .name_service import has_ended
@@ -82,9 +83,11 @@ class MpiTransport(Transport):
         self.comm = _duplicate(comm)
         self.comm.Set_errhandler(MPI.ERRORS_RETURN)
         self.rank, self.size = self.comm.rank, self.comm.size
-        self._inbox = bytearray(HEADER_BYTES + PAYLOAD_BYTES)
+        self._inbox = inbox = bytearray(HEADER_BYTES + PAYLOAD_BYTES)
+        self._inbox_views = Memo(lambda shape, dtype: np.ndarray(shape, dtype, inbox, HEADER_BYTES))
         self._channels: dict[int, _Channel] = {}
         self._neighbours = {peer for peer, _, _ in partners(self.rank, self.size)}
+        self._unsent: list[tuple[int, MPI.Request]] = []
         self._ended: set[int] = set()
         self._goodbyes: list[MPI.Request] | None = None
         self.members, self.is_the_worlds = _world_ranks(comm), comm == MPI.COMM_WORLD
@@ -111,6 +114,19 @@ class MpiTransport(Transport):
         if not is_sent:
             wait(sender.Test, self.rank, (peer,))
         return self._inbox
+
+    def post(self, peer: int, note: bytes) -> None:
+        request = self.comm.Isend(note, peer, _NOTE_TAG)
+        if not request.Test():
+            self._unsent.append((peer, request))
+
+    def finish_posted(self) -> None:
+        if self._unsent:
+            (peers, requests), self._unsent = zip(*self._unsent), []
+            wait(partial(MPI.Request.Testall, requests), self.rank, peers, moves_data=True)
+
+    def words_in(self, answer: bytes | bytearray, like: np.ndarray) -> np.ndarray:
+        return self._inbox_views[like.shape, like.dtype]
 
     def exchange(self, sends: Messages, receives: Messages) -> None:
         requests = []

@@ -47,9 +47,15 @@ class ThreadTransport(Transport):
         else:
             self._arrays[sender].append(message)
 
+    def post(self, peer: int, note: bytes) -> None:
+        self._inboxes[peer].put((self.rank, note))
+
+    def finish_posted(self) -> None:
+        """A queue takes any note at once."""
+
     def swap(self, peer: int, note: bytes | None, expects: bool) -> bytes:
         if note is not None:
-            self._inboxes[peer].put((self.rank, note))
+            self.post(peer, note)
         if not expects:
             return b""
         return self._receive(peer, self._notes[peer]) or GOODBYE

@@ -60,6 +60,33 @@ def converting(source: np.dtype, is_scalar: bool, dtype: np.dtype, backend: Back
     return partial(cast, dtype=dtype)
 
 
+#: An operand's dtype or Python type for promotion, its dtype, and whether it is a scalar.
+Choice = tuple[np.dtype | type, np.dtype, bool]
+
+
+def _as_choice(choice: Choice, dtype: np.dtype, backend: Backend) -> Callable[[Array], Array]:
+    kind, source, is_scalar = choice
+    if kind is int and dtype.kind in "iu":
+        # Whether an integer that does not fit wraps or raises depends on NumPy's version.
+        return lambda number: np.where(True, number, dtype.type())[()]
+    if is_scalar and dtype == np.float64 and not backend.is_gpu:
+        return _unchanged
+    return converting(source, is_scalar, dtype, backend)
+
+
+def choosing(
+    mask: np.dtype, is_one_truth: bool, choices: Sequence[Choice], dtype: np.dtype, backend: Backend
+) -> BlockFunction:
+    """The library's `where`, for a result of `dtype`."""
+    where, (as_first, as_second) = backend.xp.where, (_as_choice(each, dtype, backend) for each in choices)
+    as_truth = (
+        partial(backend.xp.asarray, dtype=bool) if is_one_truth else converting(mask, False, np.dtype(bool), backend)
+    )
+    if as_truth is as_first is as_second is _unchanged:
+        return where
+    return lambda truth, first, second: where(as_truth(truth), as_first(first), as_second(second))
+
+
 def writing(convert: Callable[[Array], Array], backend: Backend, has_vectors: bool) -> BlockFunction:
     """Copies values into `out`, or with a mask some of them. NumPy misses some overlaps where both are vectors."""
 

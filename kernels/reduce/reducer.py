@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,7 +16,8 @@ from ..loops.states import Combine
 NO_DIGITS = Window(0, 0)
 
 
-class Tally(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Tally:
     """An unfinished reduction: a row of integers for each result, and for exact sums which digits those are."""
 
     words: Array
@@ -78,3 +79,7 @@ class Reducer(ABC):
     def shaped(self, values: Array, shape: tuple[int, ...]) -> Array:
         """The result, from the finished values of all rows."""
         return values.reshape(shape)
+
+    def result(self, words: Array, window: Window, shape: tuple[int, ...]) -> Array:
+        """Of a whole tally."""
+        return self.shaped(self.finish(Tally(words, window)), shape)

@@ -112,7 +112,8 @@ class ExactSum(Reducer):
     def reduce(self, *operands: Array) -> Array:
         parts = operands if self._parts == 1 else self._real_operands(operands)
         a, b = parts[0], parts[-1]
-        plan = self._reducing[type(a), (a.shape, a.strides, a.dtype), (b.shape, b.strides, b.dtype)]
+        own = a.shape, a.strides, a.dtype
+        plan = self._reducing[type(a), own, own if b is a else (b.shape, b.strides, b.dtype)]
         if plan is None:
             return self._reduce_in_pieces(broadcast(operands))
         out = plan.xp.empty(plan.shape, self._stored)
@@ -182,7 +183,8 @@ class ExactSum(Reducer):
         parts = operands if self._parts == 1 else self._real_operands(operands)
         a, b = parts[0], parts[-1]
         window = self.term.window if full else self._usual
-        plan = self._absorbing[type(a), (a.shape, a.strides, a.dtype), (b.shape, b.strides, b.dtype)] if full else None
+        own = a.shape, a.strides, a.dtype
+        plan = self._absorbing[type(a), own, own if b is a else (b.shape, b.strides, b.dtype)] if full else None
         if plan is None:
             return self._absorb_in_pieces(broadcast(parts), window)
         words = plan.xp.zeros(plan.shape, INT64)
@@ -244,12 +246,20 @@ class ExactSum(Reducer):
         return combine(np.vstack([cascades, np.ravel(self._divisor)]) if has_divisors else cascades, finish_slice)
 
     def finish(self, tally: Tally, first_row: int = 0) -> Array:
-        words, divisor, count = tally.words, self._divisor, len(tally.words)
+        return self._rounded(tally.words, tally.window, (len(tally.words),), first_row)
+
+    def result(self, words: Array, window: Window, shape: Shape) -> Array:
+        return (
+            self._rounded(words, window, shape, 0) if self._is_stored_as_it_is else super().result(words, window, shape)
+        )
+
+    def _rounded(self, words: Array, window: Window, shape: Shape, first_row: int) -> Array:
+        divisor, count = self._divisor, len(words)
         xp, run = self._rounding[type(words), count]
-        out = divisors = xp.empty(count, self._stored)
+        out = divisors = xp.empty(shape, self._stored)
         if not isinstance(divisor, int):
             divisors, divisor = divisor.reshape(-1)[first_row:], EACH_ITS_OWN
-        run(out, words, count, tally.window, divisor, divisors)
+        run(out, words, count, window, divisor, divisors)
         return out
 
     def shaped(self, values: Array, shape: Shape) -> Array:

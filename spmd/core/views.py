@@ -193,7 +193,7 @@ class _Copy:
         """A header. The base may have died on only some ranks, if garbage holds it on the others."""
         base = self.base()
         own = np.array([self._family.is_exposed, base is None])
-        is_exposed, is_lost = self._mesh._group.agree(call, [(own, np.logical_or)], self._lineage())[0].tolist()
+        is_exposed, is_lost = self._mesh._group.agree(call, self._lineage(), own, np.logical_or).tolist()
         if is_lost:
             self._cut_off()
         elif is_exposed:

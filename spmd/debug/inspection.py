@@ -137,7 +137,7 @@ def _array_fingerprint(x: AnyArray, ids: ArrayLike | None) -> str:
     else:
         call = checked_dtype(x.dtype).name
         own = [block_hash(x, x.shape, tuple(slice(0, length) for length in x.shape)), 0]
-    total, rows = group.agree(call, [(np.array(own, np.uint64), np.add)], lineage)[0].tolist()
+    total, rows = group.agree(call, lineage, np.array(own, np.uint64), np.add).tolist()
     shape = x.shape if ids is None else (rows, *x.shape[1:])
     return _digits(f"{x.dtype.name} {shape} {total}")
 

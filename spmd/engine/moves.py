@@ -69,7 +69,7 @@ def after_header(call: str | None, steps: Sequence[Step], mesh: Mesh, block: Arr
     if not call:
         return after_steps(steps, mesh, block)
     with (group := group_of(mesh)).turn:
-        group.agree(call, (), lineage)
+        group.agree(call, lineage)
         return after_steps(steps, mesh, block)
 
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from ..collectives.algorithms import Share, allreduce, combine_agreed, merge_one, piece_reducer, piece_share
+from ..collectives.algorithms import Merging, Share, allreduce, combine_agreed, merge_one, piece_reducer, piece_share
 from ..collectives.group import Group
 from ..core.array import ShardedArray
 from ..core.mesh import Mesh
@@ -21,31 +20,17 @@ from ..rules import Layout
 from .teams import sharing_ranks
 
 
-class Merging(NamedTuple):
-    """How the ranks will merge the tallies of one plan."""
-
-    call: str
-    ranks: Sequence[int]
-    #: The most bytes that any rank's full tally takes.
-    full_bytes: int
-    #: That of this rank's block of the result.
-    shape: tuple[int, ...]
-
-
 class PendingTally(Pending):
     """This rank's unrounded share of a reduction."""
 
     def __init__(self, merging: Merging, reducer: Reducer, tally: Tally) -> None:
-        self._merging, self._reducer, self._tally = merging, reducer, tally
-        self.call = merging.call
+        self._merging, self._reducer, self._tally, self.call = merging, reducer, tally, merging.call
 
     def share(self) -> Share | None:
         return Share(self._reducer, self._tally, self._merging.ranks, self._merging.full_bytes)
 
     def values(self, group: Group, lineage: int) -> Array:
-        call, ranks, full_bytes, shape = self._merging
-        reducer = self._reducer
-        return reducer.shaped(merge_one(group, call, reducer, self._tally, ranks, full_bytes, lineage), shape)
+        return merge_one(group, self._merging, self._reducer, self._tally, lineage)
 
 
 class PendingSums(PendingTally):
@@ -62,7 +47,7 @@ class PendingSums(PendingTally):
 
     def values(self, group: Group, lineage: int) -> Array:
         summing, cascades = self._reducer, self._cascades
-        (has_tallies,) = group.agree(self.call, [(np.array([cascades is None]), np.logical_or)], lineage)[0]
+        (has_tallies,) = group.agree(self.call, lineage, np.array([cascades is None]), np.logical_or)
         if cascades is not None:
             if not has_tallies:
                 combine = combine_agreed(group, self.call, self._merging.ranks)

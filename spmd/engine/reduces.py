@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from ..collectives.algorithms import travels_with_header
+from ..collectives.algorithms import Merging, travels_with_header
 from ..collectives.entry import Guarantee
 from ..core.array import ShardedArray
 from ..core.dispatch import Operands, Options, Plan
@@ -25,9 +25,9 @@ from ..kernels.reduce.reducer import Reducer, Tally
 from ..kernels.reduce.sums import ExactSum
 from ..rules import Layout, Rule, catalog, infer
 from .maps import inferred, site_of
-from .pending import Merging, PendingSums, PendingTally
+from .pending import PendingSums, PendingTally
 from .plans import Input, Primitive, Site
-from .teams import sharing_ranks, team_of
+from .teams import Team, sharing_ranks
 from .transfers import Fetch
 
 # A pending result may take this much memory even where its input takes less.
@@ -196,7 +196,7 @@ class _ReducePlan(Plan):
         if len(self._ranks) == 1:
             block = reducer.reduce(*blocks)
         else:
-            with team_of(mesh, self._call, self._ranks, lineage) as team:
+            with Team(mesh, self._call, self._ranks, lineage) as team:
                 block = reducer.reduce_among(team.combine, *blocks)
         if block.shape != self._shape:
             block = block.reshape(self._shape)

@@ -23,7 +23,7 @@ from ..rules import Layout, Placement, Replicate, Shard
 from ..rules.grid import ranks_along, unravel
 from .maps import broadcasting_to, check_writable, inferred, site_of
 from .plans import Input, Primitive, Site
-from .teams import Team, team_of
+from .teams import Team
 from .transfers import Fetch
 
 #: For each indexed axis, the places in a rank's block that all ranks ask for, in rank order.
@@ -141,7 +141,7 @@ class _Pairing:
         rows, form = self._rows, self._rows.form
         ends = [self._ends(block, form.box[axis]) for block, axis in zip(blocks, rows.axes)]
         if self._group.size > 1:
-            ends = self._group.agree(rows.call, [(np.array(ends), np.maximum)], lineage)[0].tolist()
+            ends = self._group.agree(rows.call, lineage, np.array(ends), np.maximum).tolist()
         for index, (axis, (high, not_low, _)) in enumerate(zip(rows.axes, ends)):
             length = form.shape[axis]
             if high >= length or not_low >= length:
@@ -232,7 +232,7 @@ class _PutPlan(Plan):
         primitive, rows = self._primitive, self._rows
         check_guarantee(primitive.name, primitive.guarantee)
         backend, target, shape = rows.form.backend, blocks[0], rows.layout.block_shape(rows.form.rank)
-        with team_of(mesh, self._call, self._team, lineage) as team:
+        with Team(mesh, self._call, self._team, lineage) as team:
             self._fetch.run(mesh, blocks, lineage)
             pairing, count = _Pairing(rows, mesh, blocks[1:-1], lineage), len(rows.index_shape)
             own = backend.xp.broadcast_to(blocks[-1], shape).reshape(prod(shape[:count]), *shape[count:])

@@ -16,7 +16,7 @@ from ..kernels.backend.devices import Array
 from ..rules import catalog, infer
 from ..rules.grid import ranks_along
 from .plans import Input, Primitive
-from .teams import Team, team_of
+from .teams import Team
 from .transfers import Fetch
 
 # With shorter stretches of a line on each rank, the totals would outweigh the elements.
@@ -55,7 +55,7 @@ class _ScanPlan(Plan):
         primitive = self._primitive
         check_guarantee(primitive.name, primitive.guarantee)
         self._there.run(mesh, blocks, lineage)
-        with team_of(mesh, self._call, self._ranks, lineage) as team:
+        with Team(mesh, self._call, self._ranks, lineage) as team:
             results = [primitive.local(team, blocks[0], self._axis, self._dtype)]
         self._back.run(mesh, results, lineage)
         return ShardedArray(mesh, self._form, results[0], lineage)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 from ..collectives.algorithms import combine_agreed, in_common_window, sum_of_earlier
 from ..core.mesh import Mesh, group_of
@@ -20,13 +19,23 @@ def sharing_ranks(layout: Layout, rank: int) -> Sequence[int]:
 
 
 class Team:
-    """Some `ranks` of a mesh. All its teams take the same steps, but each may `combine` as often as it needs."""
+    """Some `ranks` of a mesh. All its teams take the same steps, but each may `combine` as often as it needs.
+
+    It is used in a `with` block, which holds the turn.
+    """
 
     def __init__(self, mesh: Mesh, call: str, ranks: Sequence[int], lineage: int) -> None:
         self._group, self._is_gpu = group_of(mesh), backend_for(mesh.device).is_gpu
         self._call, self._ranks, self._lineage = call, ranks, lineage
         self.size, self.leads = len(ranks), mesh.rank == ranks[0]
         self._combine: Combine | None = alone if self.size == 1 else None
+
+    def __enter__(self) -> Team:
+        self._group.turn.acquire()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._group.turn.release()
 
     def _open(self) -> None:
         self._group.open(self._call, self._is_gpu, self._lineage)
@@ -48,11 +57,5 @@ class Team:
         return sum_of_earlier(self._group, integers, self._ranks)
 
     def tally_of_earlier(self, tally: Tally) -> Tally:
-        words, window = self.in_common_window(tally)
-        return Tally(self.sum_of_earlier(words), window)
-
-
-@contextmanager
-def team_of(mesh: Mesh, call: str, ranks: Sequence[int], lineage: int) -> Iterator[Team]:
-    with group_of(mesh).turn:
-        yield Team(mesh, call, ranks, lineage)
+        tally = self.in_common_window(tally)
+        return Tally(self.sum_of_earlier(tally.words), tally.window)

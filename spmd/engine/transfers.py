@@ -34,18 +34,22 @@ class Transfer:
         self.call = None
         if not is_local(source, target, maps):
             self.call = f"a move of {dtype.name} from {source} to {target}" + (f" by {maps}" if maps else "")
-        self._is_view = self.call is None and maps is None and len(self._copies) == 1
-
-    def moved(self, mesh: Mesh, block: Array) -> Array:
-        """To be read only: where no rank needs another's elements, it is a view."""
-        return block[self._copies[0][0]] if self._is_view else self.copied(mesh, block)
+        #: To be read only: where no rank needs another's elements, it is a view.
+        self.moved: Callable[[Mesh, Array], Array] = self.copied
+        if self.call is None and maps is None and len(self._copies) == 1:
+            self.moved = _viewing(self._copies[0][0])
 
     def copied(self, mesh: Mesh, block: Array) -> Array:
         new = self._backend.xp.empty(self._shape, self._dtype)
-        if self.call:
-            self._exchange(mesh, block, [(peer, new[box]) for peer, box in self._receives])
         for origin, place in self._copies:
             new[place] = block[origin]
+        if self.call:
+            sends, receives = [], []
+            for peer, box in self._sends:
+                sends.append((peer, block[box]))
+            for peer, box in self._receives:
+                receives.append((peer, new[box]))
+            group_of(mesh).exchange(sends, receives, self._backend.is_gpu)
         return new
 
     def parts(self, mesh: Mesh, block: Array) -> list[tuple[Box, Array]]:
@@ -54,12 +58,15 @@ class Transfer:
         if self.call:
             shapes = ([each.stop - each.start for each in box] for _, box in self._receives)
             arrived = [self._backend.xp.empty(shape, self._dtype) for shape in shapes]
-            self._exchange(mesh, block, [(peer, part) for (peer, _), part in zip(self._receives, arrived)])
+            sends = [(peer, block[box]) for peer, box in self._sends]
+            receives = [(peer, part) for (peer, _), part in zip(self._receives, arrived)]
+            group_of(mesh).exchange(sends, receives, self._backend.is_gpu)
             parts += [(box, part) for (_, box), part in zip(self._receives, arrived)]
         return parts
 
-    def _exchange(self, mesh: Mesh, block: Array, receives: list[tuple[int, Array]]) -> None:
-        group_of(mesh).exchange([(peer, block[box]) for peer, box in self._sends], receives, self._backend.is_gpu)
+
+def _viewing(key: tuple[slice | EllipsisType, ...]) -> Callable[[Mesh, Array], Array]:
+    return lambda mesh, block: block[key]
 
 
 _transfer = lru_cache(maxsize=4096)(Transfer)
@@ -95,7 +102,7 @@ class Fetch:
         """Replaces the blocks in the list."""
         if self._call:
             with (group := group_of(mesh)).turn:
-                group.agree(self._call, (), lineage)
+                group.agree(self._call, lineage)
                 self._take_steps(mesh, blocks)
         else:
             self._take_steps(mesh, blocks)

@@ -146,7 +146,7 @@ class _Writer(_SharedFile):
 
     def write(self, offset: int, x: ShardedArray) -> None:
         x = as_it_is_now(x)
-        group_of(self._mesh).agree(self._call, (), lineage_of(x))
+        group_of(self._mesh).agree(self._call, lineage_of(x))
         for part, origin, layout in _parts(x, _SHORT_RUN_PAGES * self._page, 1):
             part = moved(part, layout)
             if any(self._mesh.coords[axis] for axis in layout.replicated_axes):

@@ -82,7 +82,7 @@ class _Store:
 
     def __init__(self, x: ShardedArray, variable: Variable, at: At) -> None:
         self._group, self._call = group_of(x.mesh), f"storing {x.dtype} in {layout_of(x)}"
-        self._group.agree(self._call, (), lineage_of(x))
+        self._group.agree(self._call, lineage_of(x))
         self._target: Target | None = None
         #: The one rank that writes, or None if all do.
         self.writer = self._choose_writer(variable, at)

@@ -18,7 +18,7 @@ from ..engine.alignment import aligned
 from ..engine.moves import moved
 from ..engine.reduces import checked_axes
 from ..engine.specs import operation
-from ..engine.teams import sharing_ranks, team_of
+from ..engine.teams import Team, sharing_ranks
 from ..kernels.floats.digits import Window
 from ..kernels.linalg.matmul import matmul_tally
 from ..kernels.reduce import terms
@@ -146,12 +146,12 @@ class Accumulator(Resident):
         assert self._mesh and self._kind
         mesh, dtype = self._mesh, self._kind[1]
         window = reduce(Window.union, (each.window for each in self._tallies.values()))
-        with team_of(mesh, repr(self), range(mesh.size), self._lineage) as team:
+        with Team(mesh, repr(self), range(mesh.size), self._lineage) as team:
             window = team.in_common_window(Tally(np.zeros((0, window.words), np.int64), window)).window
         parts = []
         for layout, tally in self._tallies.items():
             call, ndim = f"the words of {self} in {layout}", len(layout.shape)
-            with team_of(mesh, call, sharing_ranks(layout, mesh.rank), self._lineage) as team:
+            with Team(mesh, call, sharing_ranks(layout, mesh.rank), self._lineage) as team:
                 words = team.combine(tally.widened(window).words.reshape(-1), lambda pieces: pieces.sum(axis=0))
             count = window.words * (2 if dtype.kind == "c" else 1)
             wide = layout.resolved().with_axes([*range(ndim), None]).with_cuts({ndim: (0, count)})
@@ -200,7 +200,7 @@ class Accumulator(Resident):
         ((layout, tally),) = self._tallies.items()
         summing = ExactSum(terms.elements(np.dtype(np.float64)), dtype, ())
         call = f"the result of {self} in {layout}"
-        with team_of(mesh, call, sharing_ranks(layout, mesh.rank), self._lineage) as team:
+        with Team(mesh, call, sharing_ranks(layout, mesh.rank), self._lineage) as team:
             tally = team.in_common_window(tally)
             values = summing.finish_among(team.combine, tally)
         form = form_on(mesh, layout, dtype, is_scalar=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from itertools import repeat
 from math import prod
@@ -16,12 +15,11 @@ from ..core.forms import Form
 from ..core.operands import all_sharded, as_operand, form_of
 from ..core.types import ArrayLike, Casting, DTypeLike
 from ..engine.maps import Local, Map
-from ..engine.plans import Input, Site, apply, apply_to_three
+from ..engine.plans import Site, apply, apply_to_three
 from ..engine.specs import array_method, operation
-from ..kernels.backend.devices import Array
 from ..kernels.backend.formats import checked_dtype
 from ..kernels.loops.casts import cast
-from ..kernels.math.library import clipping, converting
+from ..kernels.math.library import choosing, clipping
 from .ufuncs import ufunc_
 from .writing import copyto, written_to
 
@@ -152,24 +150,12 @@ def _conj(self: ShardedArray) -> ShardedArray:
 
 
 def _choosing(site: Site) -> Local:
-    backend, where = site.backend, site.backend.xp.where
-    dtype = np.result_type(*(each.kind() if isinstance(each.kind, type) else each.kind for each in site.inputs[1:]))
-
-    def as_choice(each: Input) -> Callable[[Array], Array]:
-        if each.type is int and dtype.kind in "iu":
-            # Whether an integer that does not fit wraps or raises depends on NumPy's version.
-            return lambda number: np.where(True, number, dtype.type())[()]
-        return converting(each.form.dtype, each.is_scalar, dtype, backend)
-
-    as_first, as_second = map(as_choice, site.inputs[1:])
-    as_truth = converting(site.dtypes[0], False, _BOOL, backend)
-    if site.inputs[0].is_scalar:
-        as_truth = partial(backend.xp.asarray, dtype=_BOOL)
-
-    def choose(mask: Array, first: Array, second: Array) -> Array:
-        return where(as_truth(mask), as_first(first), as_second(second))
-
-    return Local(choose, [dtype], gives_scalars=False)
+    mask, *choices = site.inputs
+    dtype = np.result_type(*(each.kind() if isinstance(each.kind, type) else each.kind for each in choices))
+    described = [(each.kind, each.form.dtype, each.is_scalar) for each in choices]
+    return Local(
+        choosing(mask.form.dtype, mask.is_scalar, described, dtype, site.backend), [dtype], gives_scalars=False
+    )
 
 
 _WHERE = Map("where", _choosing, guarantee="device")

@@ -218,6 +218,8 @@ def getitem(x: ShardedArray, key: Index, /) -> ShardedArray:
     >>> spmd.print(x[1, ::-1], x[x > 3], x[0, spmd.distribute([2, 2, 0])])
     [9. 5. 1.] [4. 5. 9.] [4. 4. 3.]
     """
+    if type(key) is slice:
+        return apply_to_one(INDEX, ((ends_of(key),),), x)
     entries, kind = index_entries(key)
     if kind is _IS_BASIC:
         return apply_to_one(INDEX, (entries,), x)  # type: ignore[arg-type]

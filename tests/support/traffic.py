@@ -8,9 +8,9 @@ from unittest.mock import patch
 @contextmanager
 def traffic(mesh):
     transport, sent = mesh._group.transport, SimpleNamespace(messages=0, bytes=0)
-    swapping = patch.object(transport, "swap", wraps=transport.swap)
-    with swapping as swap, patch.object(transport, "exchange", wraps=transport.exchange) as exchange:
+    posting = patch.object(transport, "post", wraps=transport.post)
+    with posting as post, patch.object(transport, "exchange", wraps=transport.exchange) as exchange:
         yield sent
-    sizes = [len(call.args[1]) for call in swap.call_args_list if call.args[1]]
+    sizes = [len(call.args[1]) for call in post.call_args_list]
     sizes += [array.nbytes for call in exchange.call_args_list for _, array in call.args[0]]
     sent.messages, sent.bytes = len(sizes), sum(sizes)
