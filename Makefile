@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PARALLEL_IO := .parallel-io
 
-.PHONY: demo test test-parallel-io test-gpu test-wheel sanitize lint docs bench
+.PHONY: demo test test-all test-parallel-io test-gpu test-wheel sanitize lint docs bench
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/compare_ranks.py $(ARGS)
@@ -13,7 +13,11 @@ demo: $(VENV)/has-demo
 	$(BIN)/spmd check examples/planted_fault.py --ranks 1,2,3; test $$? = 1
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
+
+# What `make test` leaves out.
+test-all: $(VENV)/has-test
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow $(ARGS)
 
 # PyPI has no builds of h5py and netCDF4 for MPI. The time limit turns a hang into a failure.
 test-parallel-io: $(PARALLEL_IO)/ready
@@ -21,7 +25,7 @@ test-parallel-io: $(PARALLEL_IO)/ready
 		$(PARALLEL_IO)/bin/python -m pytest -q -x -p no:cacheprovider tests/io/test_parallel_io.py $(ARGS)
 
 test-gpu: $(VENV)/has-test $(VENV)/has-cuda
-	$(BIN)/python -m pytest -n 8 --device=cuda --examples=25 $(ARGS)
+	$(BIN)/python -m pytest -n 8 --device=cuda $(ARGS)
 
 sanitize: $(VENV)/has-test $(VENV)/has-cuda
 	compute-sanitizer --error-exitcode 1 $(BIN)/python tests/support/sanitized.py

@@ -13,6 +13,7 @@ from tabulate import tabulate
 #: The rank counts on which each suite runs on the CPU. A GPU has one rank.
 SUITES = {
     "sums": (1, 2),
+    "small_calls": (1, 2),
     "reductions": (1, 2),
     "elements": (1,),
     "programs": (2,),

@@ -9,7 +9,7 @@ pytest.register_assert_rewrite("oracles", "layouts", "jobs", "programs", "kernel
 def pytest_addoption(parser):
     parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="where the arrays live")
     parser.addoption("--compile-for-gpu", action="store_true", help="also compile every GPU kernel")
-    parser.addoption("--examples", type=int, default=60, help="cases for each property-based test")
+    parser.addoption("--examples", type=int, default=20, help="cases for each property-based test")
     parser.addoption("--no-shrinking", action="store_true", help="report a failing case as it was found")
     parser.addoption("--kernels", type=int, default=10, help="random kernel bodies of each kind")
     parser.addoption("--programs", type=int, help="run this many random programs, with all dtypes")

@@ -22,7 +22,8 @@ SHORT_SIDE = 2
 _FEW_ENTRIES = 16
 # So many terms take as long as one element of a sum.
 _TERMS_IN_AN_ELEMENT = 2
-_MANY_TERMS = 1 << 20
+# Waking an idle core can take as long as a quarter of this many terms.
+_MANY_TERMS = 1 << 22
 
 
 @dataclass(frozen=True, slots=True)

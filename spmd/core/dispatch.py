@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -41,6 +41,14 @@ class Plan:
         raise NotImplementedError
 
 
+#: A plan's `salt`, `local` and `form`, and the plan. Reading them from plans of many classes would take longer.
+Planned = tuple[int, Callable[..., Array] | None, Form | None, Plan]
+
+
+def planned(plan: Plan) -> Planned:
+    return plan.salt, plan.local, plan.form if plan.local else None, plan
+
+
 class Apply(Protocol[Primitive]):
     def __call__(self, primitive: Primitive, options: Options, /, *operands: ArrayLike | Opaque) -> ShardedArray: ...
 
@@ -53,14 +61,14 @@ def apply(primitive, options, {operands}):
     {taking_apart}
     if mesh is None:
         raise needs_a_sharded_array()
-    plan = plan_for(primitive, options, {given})
-    lineage = hash((plan.salt, {tokens}))
-    if plan.local is None:
+    salt, local, form, plan = plans[primitive, options, {given}]
+    lineage = hash((salt, {tokens}))
+    if local is None:
         return plan.execute(mesh, [{blocks}], lineage, ({operands},))
     result = new(ShardedArray)
     result._mesh = mesh
-    result._form = plan.form
-    result._block = plan.local({blocks})
+    result._form = form
+    result._block = local({blocks})
     result._lineage = lineage
     result._source = None
     result._family = NO_FAMILY
@@ -84,15 +92,15 @@ _TAKING_APART = """
 """
 
 
-def applying(plan_for: Callable[..., Plan], count: int) -> Apply[Primitive]:
-    """`apply(primitive, options, *operands)` for so many operands, by `plan_for(primitive, options, *given)`."""
+def applying(plans: Mapping[tuple, Planned], count: int) -> Apply[Primitive]:
+    """`apply(primitive, options, *operands)` for so many operands, by `plans[primitive, options, *given]`."""
     stems = {"operands": "operand", "blocks": "block", "given": "given", "tokens": "token"}
     listed = {name: ", ".join(f"{stem}{n}" for n in range(count)) for name, stem in stems.items()}
     taking_apart = "".join(_TAKING_APART.format(n=n, **listed) for n in range(count))
     return function_from(
         _APPLY.format(taking_apart=taking_apart, **listed),
         __name__,
-        plan_for=plan_for,
+        plans=plans,
         new=object.__new__,
         read=_read,
         plain=_plain,
@@ -106,7 +114,7 @@ def applying(plan_for: Callable[..., Plan], count: int) -> Apply[Primitive]:
 
 def _read(array: ShardedArray, among: Operands) -> None:
     """Resolves a pending result, together with the others, or brings a remote view up to date."""
-    if len(among) > 1 and isinstance(array._source, Pending):
+    if len(among) > 1 and isinstance(array._source, Pending) and array._source.sends:
         resolve_together(among)
     elif array._source is not None:
         array._source.prepare(array)

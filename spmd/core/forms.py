@@ -93,7 +93,8 @@ def form_for(
     for axis in reversed(order or range(len(shape))):
         if shape[axis] > 1:
             strides[axis], step = step, step * shape[axis]
-    return _form(layout, dtype.newbyteorder("="), rank, backend, tuple(strides), is_scalar and not shape, False)
+    # NumPy's own object for the native dtype, which every look-up finds by identity.
+    return _form(layout, np.dtype(dtype.char), rank, backend, tuple(strides), is_scalar and not shape, False)
 
 
 def order_of(array: np.ndarray) -> Axes:

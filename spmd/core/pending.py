@@ -27,6 +27,7 @@ class Pending(Source):
     views: Sequence[weakref.ref[ShardedArray]] = ()
     #: What its collective is called.
     call = ""
+    sends = True
 
     def values(self, group: Group, lineage: int) -> Array:
         """A collective: this rank's block."""
@@ -55,11 +56,13 @@ class Pending(Source):
 class _Known(Pending):
     """A value that each rank has already: Partial only in name, as after a move from Replicate."""
 
+    sends = False
+
     def __init__(self, block: Array) -> None:
         self._block = block
 
-    def values(self, group: Group, lineage: int) -> Array:
-        return self._block
+    def prepare(self, array: ShardedArray) -> None:
+        _fill(array, self._block, self.views)
 
 
 class PendingView(Pending):

@@ -61,7 +61,10 @@ def local_view(base: ShardedArray, index_map: IndexMap, block: Array, lineage: i
         family = base._shared_family()
     if source is not None and type(source) is _InCopy:
         source = _InCopy(source.copy, source.offset + index_map.offset)
-    return ShardedArray(base._mesh, index_map.form, block, lineage ^ family.writes, source, family)
+    view = object.__new__(ShardedArray)
+    view._mesh, view._form, view._block = base._mesh, index_map.form, block
+    view._lineage, view._source, view._family = lineage ^ family.writes, source, family
+    return view
 
 
 def unread_view(base: ShardedArray, index_map: IndexMap) -> ShardedArray:

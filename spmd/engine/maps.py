@@ -133,8 +133,10 @@ def _shifted_operand(site: Site) -> int | None:
     return None
 
 
-def _giving_an_array(function: Callable[..., Array], xp: ModuleType) -> Callable[..., Array]:
+def _giving_an_array(function: Callable[..., Array], xp: ModuleType, operands: int) -> Callable[..., Array]:
     """NumPy's own functions give a scalar for a result without axes."""
+    if type(function) is np.ufunc and operands == 2:
+        return lambda first, second: function(first, second, out=...)
     if type(function) is np.ufunc:
         return partial(function, out=...)
     return lambda *blocks: xp.asarray(function(*blocks))
@@ -176,7 +178,7 @@ class MapPlan(_Blockwise):
         self._fills = local.works_on_boxes and self._is_single and layout.largest_size >= LARGE_BLOCK
         super().__init__(primitive, site, local, in_parts=self._fills)
         if self._is_single and not layout.shape:
-            self._function = _giving_an_array(self._function, self._xp)
+            self._function = _giving_an_array(self._function, self._xp, len(site.inputs))
         if self._is_single and not (self._has_to_prepare or self._fills):
             self.local = self._function
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 import builtins
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import lru_cache
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from ..collectives.entry import Guarantee
 from ..core.array import ShardedArray
-from ..core.dispatch import Apply, Given, Options, Plan, applying
+from ..core.dispatch import Apply, Given, Options, Plan, Planned, applying, planned
 from ..core.forms import Form
 from ..core.lineage import text_token
 from ..core.operands import PYTHON_NUMBERS, Opaque, replicated
@@ -88,12 +87,12 @@ def inputs_of(given: tuple[Given, ...]) -> tuple[Input, ...]:
     return tuple(_as_input(each, sharded) for each in given)
 
 
-@lru_cache(maxsize=1 << 14)
-def plan(primitive: Primitive, options: Options, *given: Given) -> Plan:
-    return primitive.plan(inputs_of(given), options)
+def _plan(primitive: Primitive, options: Options, *given: Given) -> Planned:
+    return planned(primitive.plan(inputs_of(given), options))
 
 
-_applying: Memo[Apply[Primitive]] = Memo(lambda count: applying(plan, count))
+PLANS = Memo(_plan, 1 << 14)
+_applying: Memo[Apply[Primitive]] = Memo(lambda count: applying(PLANS, count))
 #: `apply` itself, for callers that know their number of operands and cannot spare a call.
 apply_to_one, apply_to_two, apply_to_three = _applying[1,], _applying[2,], _applying[3,]
 

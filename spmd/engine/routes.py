@@ -18,6 +18,7 @@ from ..core.mesh import Mesh, group_of
 from ..core.operands import from_block
 from ..core.views import note_write
 from ..kernels.backend.devices import Array, backend_of, to_host
+from ..kernels.backend.formats import INT64
 from ..kernels.backend.shapes import Axes
 from ..rules import Layout, Placement, Replicate, Shard
 from ..rules.grid import ranks_along, unravel
@@ -28,6 +29,7 @@ from .transfers import Fetch
 
 #: For each indexed axis, the places in a rank's block that all ranks ask for, in rank order.
 Places = tuple[Array, ...]
+_UINT64 = np.dtype(np.uint64)
 _LEAST = int(np.iinfo(np.int64).min)
 
 
@@ -85,6 +87,7 @@ class _Rows:
     def __init__(self, form: Form, axes: Axes, given: Layout, spread: bool, in_order: bool = False) -> None:
         self.form, self.axes, source = form, axes, form.layout
         others = [axis for axis in range(form.ndim) if axis not in axes]
+        self.starts = [form.box[axis].start for axis in axes]
         self.axes_first = (*axes, *others)
         #: The mesh axes along which a row may have to travel.
         self.routed = tuple(sorted(mesh_axis for axis in axes for mesh_axis in source.sharded_by[axis]))
@@ -118,20 +121,24 @@ class _Pairing:
     def __init__(self, rows: _Rows, mesh: Mesh, blocks: Sequence[Array], lineage: int) -> None:
         self._rows, self._group, self._xp = rows, group_of(mesh), rows.form.backend.xp
         self._order: Array | None = None
-        blocks, shape = [block.astype(np.int64, copy=False) for block in blocks], rows.index_shape
-        is_local = self._check(blocks, lineage)
-        indices = [(each if each.shape == shape else self._xp.broadcast_to(each, shape)).ravel() for each in blocks]
+        indices, shape = [], rows.index_shape
+        for block in blocks:
+            indices.append(block.astype(INT64, copy=False))
+        is_local = self._check(indices, lineage)
+        for place, index in enumerate(indices):
+            indices[place] = (index if index.shape == shape else self._xp.broadcast_to(index, shape)).ravel()
         if not is_local:
             indices = self._connect(indices)
-        starts = [rows.form.box[axis].start for axis in rows.axes]
-        self.places = tuple([index - start if start else index for index, start in zip(indices, starts)])
+        if any(rows.starts):
+            indices = [index - start if start else index for index, start in zip(indices, rows.starts)]
+        self.places = tuple(indices)
 
     def _ends(self, block: Array, own: slice) -> tuple[int, int, int]:
         """The largest index, the complement of the least, and whether any is another rank's."""
         if 0 in self._rows.index_shape:
             return _LEAST, _LEAST, 0
         # Seen as unsigned, a negative index is too large, so one pass checks both ends.
-        if not own.start and (high := int(block.view(np.uint64).max())) < own.stop:
+        if not own.start and (high := int(block.view(_UINT64).max())) < own.stop:
             return high, ~0, 0
         high, low = int(block.max()), int(block.min())
         return high, ~low, low < own.start or high >= own.stop

@@ -36,8 +36,11 @@ class Transfer:
             self.call = f"a move of {dtype.name} from {source} to {target}" + (f" by {maps}" if maps else "")
         #: To be read only: where no rank needs another's elements, it is a view.
         self.moved: Callable[[Mesh, Array], Array] = self.copied
-        if self.call is None and maps is None and len(self._copies) == 1:
+        is_view = self.call is None and maps is None and len(self._copies) == 1
+        if is_view:
             self.moved = _viewing(self._copies[0][0])
+        #: Whether only the name of the layout changes, as it does on one rank.
+        self.keeps_block = is_view and source.box(rank) == target.box(rank)
 
     def copied(self, mesh: Mesh, block: Array) -> Array:
         new = self._backend.xp.empty(self._shape, self._dtype)
@@ -93,7 +96,8 @@ class Fetch:
                 self._steps.append((index, _cutting(layout.box(form.rank), form.backend)))
             elif kind is ShardedArray and (form.layout is not layout or index == in_parts):
                 moving = transfer(form, form.layout, layout)
-                self._steps.append((index, moving.parts if index == in_parts else moving.moved))
+                if index == in_parts or not moving.keeps_block:
+                    self._steps.append((index, moving.parts if index == in_parts else moving.moved))
                 calls.append(moving.call)
         self._call = joint_call(calls)
         self.is_needed = bool(self._steps)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
-from typing import NamedTuple, cast
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from ..kernels.backend.devices import Array
 from ..rules import Layout
 from .maps import Into, IntoPlan
 from .moves import after_header, after_steps
-from .plans import Input, Primitive, apply, plan
+from .plans import PLANS, Input, Primitive, apply
 from .routes import ASSIGN_ROWS
 from .steps import Step, positions_in
 from .transfers import joint_call
@@ -58,11 +58,11 @@ class View(Primitive):
 
 def view_without_reading(primitive: View, options: Options, x: ShardedArray) -> ShardedArray:
     """For a view without steps. Properties give such views, so this resolves nothing and sends nothing."""
-    return unread_view(x, cast(ViewPlan, plan(primitive, options, form_of(x))))
+    return unread_view(x, PLANS[primitive, options, form_of(x)][-1])  # type: ignore[arg-type]
 
 
-def _copy_of(take: Callable[[Array], Array], block: Array) -> Array:
-    return take(block).copy()
+def _copying(take: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    return lambda block: take(block).copy()
 
 
 def _address(ghost: np.ndarray) -> int:
@@ -79,7 +79,7 @@ class ViewPlan(Plan):
         if self._copies:
             self.form = base.new(layout, ghost.dtype, None, is_scalar)
         if self._copies and not self._steps:
-            self.local = partial(_copy_of, self.take)
+            self.local = _copying(self.take)
         self.pull_call = joint_call(step.call for step in self._steps)
 
     @cached_property

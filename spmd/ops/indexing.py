@@ -63,9 +63,15 @@ _IS_BASIC, _IS_ADVANCED = KeyKind.BASIC, KeyKind.ADVANCED
 
 
 def index_entries(key: Index) -> tuple[tuple[Entry, ...], KeyKind]:
+    given: tuple = key if type(key) is tuple else (key,)
+    for entry in given:
+        if type(entry) is not int:
+            break
+    else:
+        return given, _IS_BASIC
     entries: tuple[Entry, ...] = ()
     kind = _IS_BASIC
-    for entry in key if type(key) is tuple else (key,):
+    for entry in given:
         if type(entry) is int or entry is None or entry is ...:
             entries += (entry,)
         elif type(entry) is slice:
@@ -220,13 +226,13 @@ def getitem(x: ShardedArray, key: Index, /) -> ShardedArray:
     """
     if type(key) is slice:
         return apply_to_one(INDEX, ((ends_of(key),),), x)
+    if type(key) is ShardedArray and (form := form_of(key)).ndim and form.dtype.kind in "iu" and x.ndim:
+        return apply_to_two(PICK_ROWS, ((0,),), x, key)
     entries, kind = index_entries(key)
     if kind is _IS_BASIC:
         return apply_to_one(INDEX, (entries,), x)  # type: ignore[arg-type]
     if kind is not _IS_ADVANCED:
         return np.copy(apply(INDEX, (entries,), x))  # type: ignore[arg-type, return-value]
-    if type(key) is ShardedArray and key.dtype.kind != "b" and x.ndim:
-        return apply_to_two(PICK_ROWS, ((0,),), x, key)
     if (mask := _lone_mask(x, entries)) is not None:
         return apply_for_several(_MASKED, (mask.ndim,), x, mask)[0]
     return Picked(x, entries).read()

@@ -11,7 +11,7 @@ from ..core.advice import unsupported
 from ..core.array import ShardedArray
 from ..core.operands import form_of
 from ..core.types import ArrayLike
-from ..engine.plans import apply_to_three, apply_to_two
+from ..engine.plans import apply_to_one, apply_to_three, apply_to_two
 from ..engine.specs import HOOKS, IMPLEMENTATIONS, array_method, install_method
 from ..kernels.backend.float_modes import is_ieee_mode
 from ..kernels.math.powers import power_shortcut
@@ -168,6 +168,8 @@ class _ArrayUfunc(property):
         self, array: ShardedArray, ufunc: np.ufunc, method: str, *operands: ArrayLike, **options: Any
     ) -> object:
         if method == "__call__":
+            if len(operands) == 1 and not (options or HOOKS or ufunc.signature) and is_ieee_mode():
+                return apply_to_one(UFUNC, (ufunc,), operands[0])
             return ufunc_(ufunc, *operands, **options)
         if (ufunc, method) not in IMPLEMENTATIONS:
             raise unsupported(f"numpy.{ufunc.__name__}.{method}")

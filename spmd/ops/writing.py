@@ -20,7 +20,7 @@ def _copying(site: Site, casting: Casting = "unsafe") -> Local:
     if not np.can_cast(source.form.dtype, target.dtype, casting):
         raise TypeError(f"cannot cast from {source.form.dtype} to {target.dtype} according to the rule {casting!r}")
     convert = converting(source.form.dtype, source.is_scalar, target.dtype, site.backend)
-    has_vectors = target.ndim == 1 and source.type is ShardedArray
+    has_vectors = target.ndim == 1 and source.type is ShardedArray and source.form.ndim > 0
     return Local(writing(convert, site.backend, has_vectors), works_on_boxes=True)
 
 

@@ -43,7 +43,7 @@ LOWERED = [
     (views, "_ROUTING_COST", 1),
 ]
 #: What remembers a choice that a threshold made.
-CACHES = [threads._pool, plans.plan, dispatch.reducer_for, algorithms.piece_reducer]
+CACHES = [threads._pool, plans.PLANS, dispatch.reducer_for, algorithms.piece_reducer]
 LARGE_PATHS = [(transfers.Transfer, "parts"), (products, "_on_blas"), (views, "_indices_at")]
 THREADED_PATHS = [(module, "in_threads") for module in (library, mapping, operands, states)]
 

@@ -190,7 +190,7 @@ def primitives_of(case, device):
         return noted
 
     def hook(call, proceed):
-        plans.plan.cache_clear()
+        plans.PLANS.cache_clear()
         planned.clear()
         result = proceed()
         if call.operation is case.spec:

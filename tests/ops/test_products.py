@@ -9,7 +9,7 @@ from oracles import FLOATS, KINDS, assert_same_bits, exact_dot, exact_matmul, ex
 
 import spmd
 from spmd import Replicate, Shard
-from spmd.engine.plans import plan
+from spmd.engine.plans import PLANS
 from spmd.rules import Layout
 
 pytestmark = [pytest.mark.real_ranks, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -54,9 +54,9 @@ def test_norms(data, shape, seed, kind, dtype, keepdims):
 def either_path(request, monkeypatch):
     if request.param == "BLAS":
         monkeypatch.setattr(spmd.ops.products, "suits_dots", lambda *arguments: False)
-    plan.cache_clear()
+    PLANS.cache_clear()
     yield
-    plan.cache_clear()
+    PLANS.cache_clear()
 
 
 @given(data=st.data(), batch=shapes(0, 2, 0, 3), sides=shapes(3, 3), seed=seeds, kind=kinds, dtype=inexact)

@@ -9,7 +9,7 @@ from oracles import KINDS, assert_same_bits, exact_sum, values
 from reference_stream import reference_draw
 
 import spmd
-from spmd.engine.plans import plan
+from spmd.engine.plans import PLANS
 from spmd.kernels.backend.devices import backend_for
 from spmd.random import Generator, uniform32x4_at, uniform_at
 
@@ -117,7 +117,7 @@ def test_global_index_draws_and_exact_sums(data, shape, seed, kind):
 @pytest.mark.parametrize("axis", [None, 0, 1, (0, 2)])
 def test_a_sum_over_many_slabs(axis, monkeypatch):
     monkeypatch.setattr(backend_for(spmd.Mesh().device), "slab", 50)
-    plan.cache_clear()
+    PLANS.cache_clear()
     array = values(0, (70, 9, 5), float, "cancelling")
     check_on_ranks(lambda x: multiply_add.sum(x, 0.5, axis=axis), exact_sum(array * 0.5 - 1, axis), array)
 
