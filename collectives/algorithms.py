@@ -228,7 +228,7 @@ def piece_share(op: str, piece: Array, ranks: Sequence[int], largest: int) -> Sh
     full_bytes = largest * reducer.full_bytes
     if not reducer.can_absorb or not travels_with_header(full_bytes):
         return None
-    return Share(reducer, reducer.absorb(piece.reshape(1, piece.size), full=True), ranks, full_bytes)
+    return Share(reducer, reducer.absorb([piece.reshape(1, piece.size)], full=True), ranks, full_bytes)
 
 
 def allreduce(

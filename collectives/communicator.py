@@ -113,7 +113,7 @@ class Communicator:
             self._group.refuse("allsum", error)
         shape = kept_shape(a.shape, axes)
         full_bytes = prod(shape) * reducer.full_bytes
-        tally = reducer.absorb(a, full=travels_with_header(full_bytes))
+        tally = reducer.absorb([a], full=travels_with_header(full_bytes))
         call = _described("allsum", None if axis is None else axes, dtype, shape, on_gpu(a))
         return merge_one(self._group, Merging(call, self._group.ranks, full_bytes, shape), reducer, tally)[()]
 

@@ -95,8 +95,8 @@ class MatrixDots(Reducer):
             else:
                 out[chosen] = self._row_dots.reduce_among(combine, *pair, fold=self._row_dots.term.fold)
 
-    def absorb(self, *operands: Array, full: bool) -> Tally:
-        return self._dots.absorb(*_factors(*operands), full=full)
+    def absorb(self, operands: Sequence[Array], full: bool) -> Tally:
+        return self._dots.absorb(_factors(*operands), full=full)
 
     def finish(self, tally: Tally, first_row: int = 0) -> Array:
         return self._dots.finish(tally, first_row)

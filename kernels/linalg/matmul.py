@@ -267,19 +267,19 @@ def matmul_tally(a: Array, b: Array, dtype: np.dtype) -> Tally:
     """The unrounded entries of `a @ b.mT`, from slices down to the last bit."""
     xp, shape = module_of(a), (*a.shape[:-1], b.shape[-2])
     dots, summing = ExactSum(products(dtype), dtype, (3,)), ExactSum(elements(FLOAT64), FLOAT64, (0,))
-    total = summing.absorb(xp.empty((0, prod(shape))), full=False)
+    total = summing.absorb([xp.empty((0, prod(shape)))], full=False)
     entries = xp.arange(prod(shape)).reshape(shape)
     with np.errstate(all="ignore"):
         for box, left_rows, right_rows in _tiles(a, b, _tuning(a).entries // 16):
-            tile = summing.absorb(xp.empty((0, entries[box].size)), full=False)
+            tile = summing.absorb([xp.empty((0, entries[box].size))], full=False)
             for left, right in _panels(left_rows, right_rows, 2048, 9):
                 if left.cut(_MOST_EXACT_SLICES).is_exhausted and right.cut(_MOST_EXACT_SLICES).is_exhausted:
                     stack = _stacked_products([(one, other) for one in left.slices for other in right.slices])
-                    tile = tile.plus(summing.absorb(stack, full=False))
+                    tile = tile.plus(summing.absorb([stack], full=False))
                     continue
                 for one, other in zip(left.rests[0], right.rests[0]):
                     pair = (cast(each, loaded_as(dtype)) for each in (one[:, :, None], other[:, None]))
-                    tile = tile.plus(dots.absorb(*xp.broadcast_arrays(*pair), full=False))
+                    tile = tile.plus(dots.absorb(xp.broadcast_arrays(*pair), full=False))
             total = total.widened(total.window.union(tile.window))
             total.words[entries[box].reshape(-1)] = tile.widened(total.window).words
     return total

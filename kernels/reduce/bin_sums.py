@@ -130,7 +130,7 @@ def _float_bins(
         chosen = undecided[first : first + _REDONE_AT_ONCE]
         slots = xp.full(rows.bins, -1)
         slots[chosen] = xp.arange(len(chosen))
-        tally = summing.absorb(xp.zeros((0, len(chosen))) if initial is None else initial[chosen][None], full=True)
+        tally = summing.absorb([xp.zeros((0, len(chosen))) if initial is None else initial[chosen][None]], full=True)
         for start in range(0, rows.rows, _TERMS_BETWEEN_CARRIES):
             part = slice(start, start + _TERMS_BETWEEN_CARRIES)
             part_rows = rows._replace(rows=len(labels[part]), copies=1)

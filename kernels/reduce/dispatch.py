@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache, lru_cache
 
 import numpy as np
@@ -50,7 +51,7 @@ class IntegerReducer(Reducer):
             return getattr(array.view(np.uint8), _LOWERED[self._op])(self.axes).view(bool)
         return xp.asarray(getattr(array, self._op)(self.axes))
 
-    def absorb(self, *operands: Array, full: bool) -> Tally:
+    def absorb(self, operands: Sequence[Array], full: bool) -> Tally:
         return Tally(self.reduce(*operands).ravel().view(self._word)[:, None])
 
     def finish(self, tally: Tally, first_row: int = 0) -> Array:

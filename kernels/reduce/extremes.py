@@ -5,7 +5,7 @@ NaN has the largest key and -0 comes below +0. For a minimum the order is revers
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 
 import numpy as np
@@ -87,12 +87,12 @@ class Extreme(Reducer):
         (array,) = operands
         own = array.shape, array.strides, array.dtype
         if (plan := self._plans[type(array), own, own]) is None:
-            return self.shaped(self.finish(self.absorb(array, full=True)), kept_shape(array.shape, self.axes))
+            return self.shaped(self.finish(self.absorb([array], full=True)), kept_shape(array.shape, self.axes))
         out = plan.xp.empty(plan.shape, self.to_values.dtype)
         plan.run(out, array, array, plan.tiling, 1, out)
         return out.astype(self.dtype, copy=False)
 
-    def absorb(self, *operands: Array, full: bool) -> Tally:
+    def absorb(self, operands: Sequence[Array], full: bool) -> Tally:
         return Tally(fold_states(self.fold, operands, self.axes).reshape(-1, 1))
 
     def finish(self, tally: Tally, first_row: int = 0) -> Array:

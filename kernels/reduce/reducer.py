@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -68,7 +69,7 @@ class Reducer(ABC):
         """The result for the operands of all the ranks that `combine` joins."""
         raise NotImplementedError
 
-    def absorb(self, *operands: Array, full: bool) -> Tally:
+    def absorb(self, operands: Sequence[Array], full: bool) -> Tally:
         """A tally of these operands. Unless it is to be `full`, its width depends on the data."""
         raise NotImplementedError
 

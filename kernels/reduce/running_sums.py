@@ -239,11 +239,11 @@ def exact_cumsum(array: Array, axis: int, dtype: np.dtype, earlier: Callable[[Ta
     stretch = max(_SHORTEST_STRETCH, min(ceil_div(values.size, backend.busy_threads), depth))
     stretches = max(ceil_div(depth, stretch), 1)
     summing = ExactSum(elements(source), dtype, (1,))
-    starts = earlier(summing.absorb(values, full=False)) if earlier else None
+    starts = earlier(summing.absorb([values], full=False)) if earlier else None
     if stretches > 1 and values.size:
         # The last stretch precedes none, so all that count are whole.
         whole = values[:, : (stretches - 1) * stretch].reshape(outer, stretches - 1, stretch, inner)
-        totals = ExactSum(elements(source), dtype, (2,)).absorb(whole, full=False)
+        totals = ExactSum(elements(source), dtype, (2,)).absorb([whole], full=False)
         window = totals.window.union(starts.window) if starts else totals.window
         words = xp.zeros((outer, stretches, inner, window.words), np.int64)
         words[:, 1:] = totals.widened(window).words.reshape(outer, -1, inner, window.words)

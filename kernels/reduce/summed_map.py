@@ -50,9 +50,9 @@ class SummedMap(Reducer):
             )
 
     def _tally(self, boxes: list[Box], operands: Sequence[Operand], full: bool) -> Tally:
-        total = self._summing.absorb(self._terms_in(boxes[0], operands), full=full)
+        total = self._summing.absorb([self._terms_in(boxes[0], operands)], full=full)
         for box in boxes[1:]:
-            more = self._summing.absorb(self._terms_in(box, operands), full=full)
+            more = self._summing.absorb([self._terms_in(box, operands)], full=full)
             total = Tally(total.words + more.words) if more.window == NO_DIGITS else total.plus(more)
         return total
 
@@ -66,7 +66,7 @@ class SummedMap(Reducer):
                 part[...] = self.shaped(self.finish(self._tally(boxes, operands, full=part.size == 1)), part.shape)
         return out
 
-    def absorb(self, *operands: Operand, full: bool) -> Tally:
+    def absorb(self, operands: Sequence[Operand], full: bool) -> Tally:
         tallies = [self._tally(boxes, operands, full) for _, boxes in self._groups()]
         window = tallies[0].window
         for tally in tallies:

@@ -140,7 +140,7 @@ class ExactSum(Reducer):
         else:
             cuts_depth = not loops_for(self.term.fold, parts, self.axes)
         if cuts_depth:
-            return self.shaped(self.finish(self.absorb(*operands, full=True)), shape)
+            return self.shaped(self.finish(self.absorb(operands, full=True)), shape)
         out = backend.xp.empty(kept_shape(parts[0].shape, self.axes), self._stored)
         return self.shaped(by_outputs(self.term.fold, parts, self.axes, out, self._fill), shape)
 
@@ -172,14 +172,14 @@ class ExactSum(Reducer):
         states = fold_states(fold, operands, self.axes)
         values = combine(states, partial(finished, fold, self._cascade_finish(fold)))
         if module_of(values).isnan(values).any():
-            values = self.finish_among(combine, self.absorb(*operands, full=True))
+            values = self.finish_among(combine, self.absorb(operands, full=True))
         return self.shaped(values, kept_shape(broadcast_shape(operands[0].shape, operands[-1].shape), self.axes))
 
     def finish_among(self, combine: Combine, tally: Tally) -> Array:
         """The values of the ranks' tallies, which all have the same window."""
         return combine(tally.words.T, lambda words: self.finish(Tally(words.sum(axis=0).T.copy(), tally.window)))
 
-    def absorb(self, *operands: Array, full: bool) -> Tally:
+    def absorb(self, operands: Sequence[Array], full: bool) -> Tally:
         parts = operands if self._parts == 1 else self._real_operands(operands)
         a, b = parts[0], parts[-1]
         window = self.term.window if full else self._usual
@@ -229,7 +229,7 @@ class ExactSum(Reducer):
         return None if len(failed) and states[0].any() else states
 
     def tally_of(self, cascades: Array) -> Tally:
-        return ExactSum(elements(FLOAT64), FLOAT64, (0,)).absorb(cascades[1:], full=False)
+        return ExactSum(elements(FLOAT64), FLOAT64, (0,)).absorb([cascades[1:]], full=False)
 
     def finish_cascades(self, combine: Combine, cascades: Array) -> Array:
         fold, has_divisors = self.term.fold, self._division is Division.EACH

@@ -11,6 +11,7 @@ from ..collectives.algorithms import Share, merge
 from ..collectives.group import Group
 from ..kernels.backend.devices import Array
 from .array import ShardedArray, Source
+from .family import NO_FAMILY
 from .forms import Form
 
 if TYPE_CHECKING:
@@ -78,10 +79,17 @@ class PendingView(Pending):
             _fill(array, self.take(self.base._block), self.views)
 
 
+def pending_array(mesh: Mesh, form: Form, lineage: int, pending: Pending) -> ShardedArray:
+    array = object.__new__(ShardedArray)
+    array._mesh, array._form, array._block = mesh, form, NO_BLOCK
+    array._lineage, array._source, array._family = lineage, pending, NO_FAMILY
+    return array
+
+
 def with_value(mesh: Mesh, form: Form, block: Array, lineage: int) -> ShardedArray:
     """An array that is Partial or not, from this rank's block of its final values."""
     if form.layout.partial_axes:
-        return ShardedArray(mesh, form, NO_BLOCK, lineage, _Known(block))
+        return pending_array(mesh, form, lineage, _Known(block))
     return ShardedArray(mesh, form, block, lineage)
 
 

@@ -11,7 +11,7 @@ from ..collectives.group import Group
 from ..core.array import ShardedArray
 from ..core.mesh import Mesh
 from ..core.operands import form_on
-from ..core.pending import NO_BLOCK, Pending
+from ..core.pending import Pending, pending_array
 from ..kernels.backend.devices import Array
 from ..kernels.backend.formats import checked_dtype
 from ..kernels.reduce.reducer import Reducer, Tally
@@ -72,4 +72,4 @@ def pieces_of(mesh: Mesh, layout: Layout, piece: Array, lineage: int) -> Sharded
     """The Partial array of which this rank has a `piece`. That is read later, so nobody else may hold it."""
     piece = piece.astype(checked_dtype(piece.dtype), copy=False)
     form = form_on(mesh, layout, piece_reducer(str(layout.partial_op), piece.dtype).dtype)
-    return ShardedArray(mesh, form, NO_BLOCK, lineage, _PendingPieces(layout, piece, sharing_ranks(layout, mesh.rank)))
+    return pending_array(mesh, form, lineage, _PendingPieces(layout, piece, sharing_ranks(layout, mesh.rank)))

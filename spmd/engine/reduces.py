@@ -16,7 +16,7 @@ from ..core.forms import numpys_order
 from ..core.guarantees import check_guarantee
 from ..core.mesh import Mesh
 from ..core.operands import Opaque
-from ..core.pending import NO_BLOCK, Pending, with_value
+from ..core.pending import NO_BLOCK, pending_array, with_value
 from ..core.types import AxisLike
 from ..kernels.backend.devices import Array
 from ..kernels.backend.shapes import Axes
@@ -192,7 +192,11 @@ class _ReducePlan(Plan):
             reducer, bound = self._bind(blocks)
             blocks = list(bound)
         if self._stays_pending:
-            return ShardedArray(mesh, form, NO_BLOCK, lineage, self._pending(reducer, blocks))
+            if self._is_small:
+                pending = PendingTally(self._merging, reducer, reducer.absorb(blocks, full=True))
+            else:
+                pending = self._large_pending(reducer, blocks)
+            return pending_array(mesh, form, lineage, pending)
         if len(self._ranks) == 1:
             block = reducer.reduce(*blocks)
         else:
@@ -211,9 +215,9 @@ class _ReducePlan(Plan):
         block = self._reducer.reduce(*blocks)
         return block if block.shape == self._shape else block.reshape(self._shape)
 
-    def _pending(self, reducer: Reducer, blocks: Sequence[Array]) -> Pending:
-        if self._is_small or self._is_gpu or not isinstance(reducer, ExactSum):
-            return PendingTally(self._merging, reducer, reducer.absorb(*blocks, full=self._is_small))
+    def _large_pending(self, reducer: Reducer, blocks: Sequence[Array]) -> PendingTally:
+        if self._is_gpu or not isinstance(reducer, ExactSum):
+            return PendingTally(self._merging, reducer, reducer.absorb(blocks, full=False))
         cascades = reducer.cascades(*blocks)
-        tally = reducer.absorb(*blocks, full=False) if cascades is None else Tally(NO_BLOCK)
+        tally = reducer.absorb(blocks, full=False) if cascades is None else Tally(NO_BLOCK)
         return PendingSums(self._merging, reducer, tally, cascades)

@@ -105,7 +105,7 @@ class Accumulator(Resident):
             return self._add_integers(x.sum(axes))
         site, (block,), lineage = aligned(catalog.reduction("sum", (x.ndim,), axes), [x])
         self._check(x.mesh, site.output.shape, dtype)
-        tally = reducer_for("sum", dtype, dtype, axes).absorb(block, full=False)
+        tally = reducer_for("sum", dtype, dtype, axes).absorb([block], full=False)
         self._add_tally(site.output, tally, hash((lineage, axes)))
 
     @operation(guarantee="device", moves=str(catalog.MATMUL), waits=True)

@@ -40,7 +40,7 @@ def test_a_sum_on_changing_operands(kind):
             expected = exact_sum(a, 0)
             assert_same_bits(summing.reduce(a), expected)
             for full in (True, False):
-                assert_same_bits(summing.finish(summing.absorb(a, full=full)).reshape(expected.shape), expected)
+                assert_same_bits(summing.finish(summing.absorb([a], full=full)).reshape(expected.shape), expected)
 
 
 @pytest.mark.parametrize("kind", ["ordinary", "ties", "special"])
@@ -51,7 +51,7 @@ def test_dot_products_broadcast_their_operands(kind):
         expected = exact_dot(matrix, other, 1)
         for pair in ((matrix, other), (other, matrix), (other, np.asfortranarray(matrix))):
             assert_same_bits(dots.reduce(*pair), expected)
-            assert_same_bits(dots.finish(dots.absorb(*pair, full=True)), expected)
+            assert_same_bits(dots.finish(dots.absorb(pair, full=True)), expected)
 
 
 @pytest.mark.parametrize("kind", ["ordinary", "cancelling", "special"])
@@ -62,7 +62,7 @@ def test_rows_whose_ways_merge_side_by_side(shape, kind):
     for rows in (array, array[::-1, ::-1]):
         expected = exact_sum(rows, 1)
         assert_same_bits(summing.reduce(rows), expected)
-        assert_same_bits(summing.finish(summing.absorb(rows, full=True)), expected)
+        assert_same_bits(summing.finish(summing.absorb([rows], full=True)), expected)
         assert_same_bits(largest.reduce(rows), extreme(rows, 1, largest=True))
         assert_same_bits(arg_extreme(rows, 1, largest=True), rows.argmax(1))
 

@@ -108,7 +108,7 @@ def test_a_mean_over_more_elements_than_a_digit_holds(count):
     array = values(0, (50,), np.float64, "wide")
     reducer = reducer_for("sum", array.dtype, array.dtype, (0,), count)
     expected = rounded(sum(map(Fraction, array)) / count, np.float64)
-    assert reducer.reduce(array) == reducer.finish(reducer.absorb(array, full=True))[0] == expected
+    assert reducer.reduce(array) == reducer.finish(reducer.absorb([array], full=True))[0] == expected
 
 
 def test_few_terms_for_each_of_many_results():
