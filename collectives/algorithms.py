@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..kernels.backend.devices import Array, backend_of, module_of, to_host
+from ..kernels.backend.shapes import Shape
 from ..kernels.floats.digits import Window
 from ..kernels.loops.states import Combine, alone
 from ..kernels.reduce.dispatch import reducer_for
@@ -45,24 +46,26 @@ def split_evenly(length: int, pieces: int) -> list[slice]:
     return [slice(*ends) for ends in pairwise(piece * size + min(piece, larger) for piece in range(pieces + 1))]
 
 
-class Merging(NamedTuple):
-    """How `ranks` merge their tallies of one reduction."""
+class Merging:
+    """How `ranks` of so many in the group merge their tallies of one reduction, into a result of `shape`."""
 
-    call: str
-    ranks: Sequence[int]
-    #: As for a `Share`.
-    full_bytes: int
-    #: That of this rank's result.
-    shape: tuple[int, ...]
+    def __init__(
+        self, call: str, reducer: Reducer, ranks: Sequence[int], group_size: int, full_bytes: int, shape: Shape
+    ) -> None:
+        self.call, self.reducer, self.ranks, self.shape, self._full_bytes = call, reducer, ranks, shape, full_bytes
+        self._fits_header = travels_with_header(full_bytes) and len(ranks) == group_size
+        self._finish = reducer.finisher()
 
+    def share(self, tally: Tally) -> Share:
+        return Share(self.reducer, tally, self.ranks, self._full_bytes)
 
-def merge_one(group: Group, merging: Merging, reducer: Reducer, tally: Tally, lineage: int = 0) -> Array:
-    """As `merge`, for one result."""
-    call, ranks, full_bytes, shape = merging
-    words = tally.words
-    if full_bytes > PAYLOAD_BYTES or len(ranks) < group.size or type(words) is not np.ndarray:
-        return reducer.shaped(merge(group, call, [Share(reducer, tally, ranks, full_bytes)], lineage)[0], shape)
-    return reducer.result(group.agree(call, lineage, words, reducer.merge), tally.window, shape)
+    def result(self, group: Group, tally: Tally, lineage: int = 0) -> Array:
+        """A collective."""
+        if self._fits_header and type(tally.words) is np.ndarray:
+            return self._finish(
+                group.agree(self.call, lineage, tally.words, self.reducer.merge), tally.window, self.shape
+            )
+        return self.reducer.shaped(merge(group, self.call, [self.share(tally)], lineage)[0], self.shape)
 
 
 class _Bundle:
@@ -246,8 +249,8 @@ def allreduce(
     A contiguous `out` of the right dtype may be used for the result.
     """
     if share := piece_share(op, piece, ranks, largest):
-        return merge_one(
-            group, Merging(call, ranks, share.full_bytes, piece.shape), share.reducer, share.tally, lineage
+        return Merging(call, share.reducer, ranks, group.size, share.full_bytes, piece.shape).result(
+            group, share.tally, lineage
         )
     reducer = piece_reducer(op, piece.dtype)
     group.agree(call, lineage)

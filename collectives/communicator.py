@@ -18,16 +18,7 @@ from ..kernels.backend.formats import checked_dtype
 from ..kernels.backend.shapes import kept_shape
 from ..kernels.reduce.bin_sums import bin_sums
 from ..kernels.reduce.dispatch import OPS, reducer_for, sum_dtype
-from .algorithms import (
-    Merging,
-    allreduce,
-    combiner,
-    merge_one,
-    piece_reducer,
-    reduce_pieces,
-    split_evenly,
-    travels_with_header,
-)
+from .algorithms import Merging, allreduce, combiner, piece_reducer, reduce_pieces, split_evenly, travels_with_header
 from .entry import Parameters, Result, collective
 from .group import Group
 from .world import group_for
@@ -115,7 +106,7 @@ class Communicator:
         full_bytes = prod(shape) * reducer.full_bytes
         tally = reducer.absorb([a], full=travels_with_header(full_bytes))
         call = _described("allsum", None if axis is None else axes, dtype, shape, on_gpu(a))
-        return merge_one(self._group, Merging(call, self._group.ranks, full_bytes, shape), reducer, tally)[()]
+        return Merging(call, reducer, self._group.ranks, self.size, full_bytes, shape).result(self._group, tally)[()]
 
     @collective(guarantee="device", rule="reducer merge")
     @_in_turn

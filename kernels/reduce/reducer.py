@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -81,6 +81,6 @@ class Reducer(ABC):
         """The result, from the finished values of all rows."""
         return values.reshape(shape)
 
-    def result(self, words: Array, window: Window, shape: tuple[int, ...]) -> Array:
-        """Of a whole tally."""
-        return self.shaped(self.finish(Tally(words, window)), shape)
+    def finisher(self) -> Callable[[Array, Window, tuple[int, ...]], Array]:
+        """Gives the result from a whole tally's words and window, and the result's shape."""
+        return lambda words, window, shape: self.shaped(self.finish(Tally(words, window)), shape)

@@ -61,12 +61,12 @@ def _folds_to_try(term: Term, result: FloatFormat, backend: Backend) -> tuple[Fo
 
 
 def _plan_first_try(
-    term: Term, result: FloatFormat, division: Division, axes: Axes, kind: type, a: ArrayFormat, b: ArrayFormat
+    term: Term, result: FloatFormat, division: Division, axes: Axes, kind: type, a: ArrayFormat, b: ArrayFormat | None
 ) -> FoldPlan | None:
     if division is Division.EACH:
         return None
     fold = _folds_to_try(term, result, backend_of_type(kind))[0]
-    return plan_fold(fold, cascade_finish(result.dtype, fold.planes == 5, division), axes, kind, a, b)
+    return plan_fold(fold, cascade_finish(result.dtype, fold.planes == 5, division), axes, kind, a, b or a)
 
 
 def _plan_rounding(dtype: np.dtype, kind: type, count: int) -> tuple[ModuleType, Callable[..., object]]:
@@ -101,7 +101,7 @@ class ExactSum(Reducer):
             self._division, self._divisor = Division.EACH, module_of(divisor).stack([divisor] * self._parts, axis=-1)
         self._rounding = Memo(partial(_plan_rounding, self._real))
         self._reducing = Memo(partial(_plan_first_try, term, self._format, self._division, axes))
-        self._absorbing = Memo(partial(plan_absorb, term, axes))
+        self._absorbing = Memo(lambda kind, a, b: plan_absorb(term, axes, kind, a, b or a))
         self._can_be_eager = term.rough is not None and divisor is None and self._parts == 1
         if self._can_be_eager:
             self.eager_from = _EAGER_TERMS
@@ -112,8 +112,7 @@ class ExactSum(Reducer):
     def reduce(self, *operands: Array) -> Array:
         parts = operands if self._parts == 1 else self._real_operands(operands)
         a, b = parts[0], parts[-1]
-        own = a.shape, a.strides, a.dtype
-        plan = self._reducing[type(a), own, own if b is a else (b.shape, b.strides, b.dtype)]
+        plan = self._reducing[type(a), (a.shape, a.strides, a.dtype), None if b is a else (b.shape, b.strides, b.dtype)]
         if plan is None:
             return self._reduce_in_pieces(broadcast(operands))
         out = plan.xp.empty(plan.shape, self._stored)
@@ -181,10 +180,12 @@ class ExactSum(Reducer):
 
     def absorb(self, operands: Sequence[Array], full: bool) -> Tally:
         parts = operands if self._parts == 1 else self._real_operands(operands)
-        a, b = parts[0], parts[-1]
-        window = self.term.window if full else self._usual
-        own = a.shape, a.strides, a.dtype
-        plan = self._absorbing[type(a), own, own if b is a else (b.shape, b.strides, b.dtype)] if full else None
+        if not full:
+            return self._absorb_in_pieces(broadcast(parts), self._usual)
+        a, b, window = parts[0], parts[-1], self.term.window
+        plan = self._absorbing[
+            type(a), (a.shape, a.strides, a.dtype), None if b is a else (b.shape, b.strides, b.dtype)
+        ]
         if plan is None:
             return self._absorb_in_pieces(broadcast(parts), window)
         words = plan.xp.zeros(plan.shape, INT64)
@@ -248,12 +249,7 @@ class ExactSum(Reducer):
     def finish(self, tally: Tally, first_row: int = 0) -> Array:
         return self._rounded(tally.words, tally.window, (len(tally.words),), first_row)
 
-    def result(self, words: Array, window: Window, shape: Shape) -> Array:
-        return (
-            self._rounded(words, window, shape, 0) if self._is_stored_as_it_is else super().result(words, window, shape)
-        )
-
-    def _rounded(self, words: Array, window: Window, shape: Shape, first_row: int) -> Array:
+    def _rounded(self, words: Array, window: Window, shape: Shape, first_row: int = 0) -> Array:
         divisor, count = self._divisor, len(words)
         xp, run = self._rounding[type(words), count]
         out = divisors = xp.empty(shape, self._stored)
@@ -261,6 +257,9 @@ class ExactSum(Reducer):
             divisors, divisor = divisor.reshape(-1)[first_row:], EACH_ITS_OWN
         run(out, words, count, window, divisor, divisors)
         return out
+
+    def finisher(self) -> Callable[[Array, Window, Shape], Array]:
+        return self._rounded if self._is_stored_as_it_is else super().finisher()
 
     def shaped(self, values: Array, shape: Shape) -> Array:
         if self._parts == 2:

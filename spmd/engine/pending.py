@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..collectives.algorithms import Merging, Share, allreduce, combine_agreed, merge_one, piece_reducer, piece_share
+from ..collectives.algorithms import Merging, Share, allreduce, combine_agreed, piece_reducer, piece_share
 from ..collectives.group import Group
 from ..core.array import ShardedArray
 from ..core.mesh import Mesh
@@ -14,7 +14,7 @@ from ..core.operands import form_on
 from ..core.pending import Pending, pending_array
 from ..kernels.backend.devices import Array
 from ..kernels.backend.formats import checked_dtype
-from ..kernels.reduce.reducer import Reducer, Tally
+from ..kernels.reduce.reducer import Tally
 from ..kernels.reduce.sums import ExactSum
 from ..rules import Layout
 from .teams import sharing_ranks
@@ -23,30 +23,28 @@ from .teams import sharing_ranks
 class PendingTally(Pending):
     """This rank's unrounded share of a reduction."""
 
-    def __init__(self, merging: Merging, reducer: Reducer, tally: Tally) -> None:
-        self._merging, self._reducer, self._tally, self.call = merging, reducer, tally, merging.call
+    def __init__(self, merging: Merging, tally: Tally) -> None:
+        self._merging, self._tally, self.call = merging, tally, merging.call
 
     def share(self) -> Share | None:
-        return Share(self._reducer, self._tally, self._merging.ranks, self._merging.full_bytes)
+        return self._merging.share(self._tally)
 
     def values(self, group: Group, lineage: int) -> Array:
-        return merge_one(group, self._merging, self._reducer, self._tally, lineage)
+        return self._merging.result(group, self._tally, lineage)
 
 
 class PendingSums(PendingTally):
     """Too many exact sums to travel with a header. A rank holds cascades if they lost nothing, or else a tally."""
 
-    _reducer: ExactSum
-
-    def __init__(self, merging: Merging, reducer: ExactSum, tally: Tally, cascades: Array | None) -> None:
-        super().__init__(merging, reducer, tally)
-        self._cascades = cascades
+    def __init__(self, merging: Merging, summing: ExactSum, tally: Tally, cascades: Array | None) -> None:
+        super().__init__(merging, tally)
+        self._summing, self._cascades = summing, cascades
 
     def share(self) -> None:
         return None
 
     def values(self, group: Group, lineage: int) -> Array:
-        summing, cascades = self._reducer, self._cascades
+        summing, cascades = self._summing, self._cascades
         (has_tallies,) = group.agree(self.call, lineage, np.array([cascades is None]), np.logical_or)
         if cascades is not None:
             if not has_tallies:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -172,10 +174,18 @@ class _ReducePlan(Plan):
             result = Input(self.form.new(computed.resolved(), self.form.dtype), ShardedArray)
             self._delivery = Fetch([result], [output.resolved()])
         self._call = f"{primitive.name} to {self.form.dtype} {output.shape} of {', '.join(map(repr, site.layouts))}"
-        self._full_bytes = output.largest_size * reducer.full_bytes
-        self._is_small, self._is_gpu = travels_with_header(self._full_bytes), site.backend.is_gpu
+        full_bytes = output.largest_size * reducer.full_bytes
+        self._is_small, self._is_gpu = travels_with_header(full_bytes), site.backend.is_gpu
         terms = max(layout.largest_size for layout in site.layouts) // max(site.output.largest_size, 1)
-        self._merging = Merging(self._call, self._ranks, self._full_bytes, self._shape)
+        self._merging_by = partial(
+            Merging,
+            self._call,
+            ranks=self._ranks,
+            group_size=prod(output.mesh),
+            full_bytes=full_bytes,
+            shape=self._shape,
+        )
+        self._merging = self._merging_by(reducer)
         is_eager = not reducer.can_absorb or (terms >= reducer.eager_from and not self._is_gpu)
         self._stays_pending = len(self._ranks) > 1 and not is_eager
         is_alone = len(self._ranks) == 1 and not (self._declared or self._fetch or self._bind or self._delivery)
@@ -192,10 +202,11 @@ class _ReducePlan(Plan):
             reducer, bound = self._bind(blocks)
             blocks = list(bound)
         if self._stays_pending:
+            merging = self._merging if reducer is self._reducer else self._merging_by(reducer)
             if self._is_small:
-                pending = PendingTally(self._merging, reducer, reducer.absorb(blocks, full=True))
+                pending = PendingTally(merging, reducer.absorb(blocks, full=True))
             else:
-                pending = self._large_pending(reducer, blocks)
+                pending = self._large_pending(merging, blocks)
             return pending_array(mesh, form, lineage, pending)
         if len(self._ranks) == 1:
             block = reducer.reduce(*blocks)
@@ -215,9 +226,10 @@ class _ReducePlan(Plan):
         block = self._reducer.reduce(*blocks)
         return block if block.shape == self._shape else block.reshape(self._shape)
 
-    def _large_pending(self, reducer: Reducer, blocks: Sequence[Array]) -> PendingTally:
+    def _large_pending(self, merging: Merging, blocks: Sequence[Array]) -> PendingTally:
+        reducer = merging.reducer
         if self._is_gpu or not isinstance(reducer, ExactSum):
-            return PendingTally(self._merging, reducer, reducer.absorb(blocks, full=False))
+            return PendingTally(merging, reducer.absorb(blocks, full=False))
         cascades = reducer.cascades(*blocks)
         tally = reducer.absorb(blocks, full=False) if cascades is None else Tally(NO_BLOCK)
-        return PendingSums(self._merging, reducer, tally, cascades)
+        return PendingSums(merging, reducer, tally, cascades)
