@@ -67,9 +67,8 @@ def test_rows_whose_ways_merge_side_by_side(shape, kind):
         assert_same_bits(arg_extreme(rows, 1, largest=True), rows.argmax(1))
 
 
-def test_a_memo_is_bounded(monkeypatch):
-    monkeypatch.setattr(memo, "_MOST_ENTRIES", 4)
-    powers = memo.Memo(pow)
+def test_a_memo_is_bounded():
+    powers = memo.Memo(pow, most_entries=4)
     assert [powers[2, exponent] for exponent in range(9)] == [2**exponent for exponent in range(9)]
     assert len(powers) <= 4
 
