@@ -53,7 +53,7 @@ def traced(folder):
             return list(islice(iterations(b), 20))
 
         def solve_traced():
-            with tracing(Orders(folder)):
+            with tracing(Orders(folder, folder)):
                 solve()
 
         compare(f"20 CG iterations on {side} x {side}, traced", solve_traced, {"untraced": solve}, 3)

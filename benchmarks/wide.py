@@ -232,6 +232,9 @@ def time_in_peers(work, ours, function, x, y, axis):
     for name, library, convert in [("DTensor", optional("torch"), as_dtensor()), ("Heat", optional("heat"), as_heat)]:
         if ON_GPU or not library or x.dtype.char not in FLOATS:
             continue
+        # In torch 2.13 on gloo, this one now and then corrupts the heap.
+        if name == "DTensor" and work.startswith("argmax"):
+            continue
         a, b = convert(x), convert(y)
 
         def theirs(library=library, a=a, b=b):

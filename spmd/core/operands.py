@@ -49,7 +49,7 @@ def token_of(operand: Operand, samples: int = FEW_SAMPLES) -> Token:
     if type(operand) is ShardedArray:
         return lineage_of(operand)
     if isinstance(operand, np.generic):
-        return number_token(operand.item())
+        return number_token(float(operand) if isinstance(operand, np.floating) else operand.item())
     if isinstance(operand, int | float | complex):
         return number_token(operand)
     return array_token(cast(Array, operand), samples)
@@ -63,7 +63,7 @@ def mesh_of(values: Sequence[object]) -> Mesh:
     mesh = None
     for value in values:
         if type(value) is ShardedArray and value._mesh is not mesh:
-            mesh = common_mesh(mesh or value._mesh, value._mesh)
+            mesh = value._mesh if mesh is None else common_mesh(mesh, value._mesh)
     if mesh is None:
         raise needs_a_sharded_array()
     return mesh

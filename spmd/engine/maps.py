@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple, cast
 
@@ -16,11 +16,12 @@ from ..core.dispatch import Operands, Options, Plan
 from ..core.forms import Form, numpys_order, order_of_a_copy
 from ..core.guarantees import check_guarantee
 from ..core.mesh import Mesh, group_of
-from ..core.operands import Opaque, form_on
+from ..core.operands import Opaque
 from ..core.views import note_write
-from ..kernels.backend.devices import Array, backend_of
+from ..kernels.backend.devices import Array, Backend, backend_of
 from ..kernels.backend.formats import checked_dtype
-from ..kernels.backend.shapes import Axes, Box
+from ..kernels.backend.memo import Memo
+from ..kernels.backend.shapes import Axes, Box, Shape
 from ..kernels.loops.mapping import sliced
 from ..rules import Inference, Layout, Rule, catalog, infer, infer_reverse, parse
 from .pending import pieces_of
@@ -203,10 +204,13 @@ class MapPlan(_Blockwise):
         return out
 
 
-@lru_cache(maxsize=1024)
-def _described(name: str, *results: tuple[Layout, np.dtype]) -> tuple[str, int]:
-    listed = " and ".join(f"{checked_dtype(dtype)} in {layout}" for layout, dtype in results)
-    return f"{name}, which gave {listed}", zlib.crc32(listed.encode())
+class _Outcome(NamedTuple):
+    """What follows from the shapes and dtypes of the blocks that a function has given."""
+
+    forms: list[Form]
+    #: For `vouch_for`.
+    meaning: str
+    checksum: int
 
 
 class _OpenMapPlan(_Blockwise):
@@ -218,34 +222,40 @@ class _OpenMapPlan(_Blockwise):
         super().__init__(primitive, site, local)
         self._name = local.guarantee[0] if local.guarantee else primitive.name
         self._site, self._new_axes = site, local.new_axes
+        self._outcomes = Memo(self._outcome)
 
-    def _layout_of(self, block: Array) -> Layout:
-        backend, rank, layout = self._site.backend, self._site.rank, self._site.output
-        if backend_of(block) is not backend:
-            raise TypeError(f"{self._name} must return arrays on the mesh's device, {backend.name}")
-        if self._new_axes and block.ndim == len(layout.shape):
-            layout = layout.with_cuts({axis % block.ndim: (0, block.shape[axis]) for axis in self._new_axes})
-        if block.shape != layout.block_shape(rank):
-            raise ValueError(
-                f"{self._name} gave a block of shape {block.shape}, but the rule calls for {layout.block_shape(rank)}"
-            )
-        return layout
+    def _form_of(self, backend: Backend, shape: Shape, dtype: np.dtype) -> Form:
+        site, layout = self._site, self._site.output
+        if backend is not site.backend:
+            raise TypeError(f"{self._name} must return arrays on the mesh's device, {site.backend.name}")
+        if self._new_axes and len(shape) == len(layout.shape):
+            layout = layout.with_cuts({axis % len(shape): (0, shape[axis]) for axis in self._new_axes})
+        if shape != (wanted := layout.block_shape(site.rank)):
+            raise ValueError(f"{self._name} gave a block of shape {shape}, but the rule calls for {wanted}")
+        return site.inputs[0].form.new(layout, checked_dtype(dtype))
+
+    def _outcome(self, *blocks: tuple[Backend, Shape, np.dtype]) -> _Outcome:
+        forms = [self._form_of(*each) for each in blocks]
+        listed = " and ".join(f"{form.dtype} in {form.layout}" for form in forms)
+        return _Outcome(forms, f"{self._name}, which gave {listed}", zlib.crc32(listed.encode()))
 
     def execute(self, mesh: Mesh, blocks: list[Array], lineage: int, operands: Operands) -> ShardedArray:
         self._prepare(mesh, blocks, lineage)
         returned = self._function(*blocks)
-        results = returned if type(returned) is tuple else [returned]
-        results = [np.asarray(each) if isinstance(each, np.generic) else each for each in results]
-        layouts, group = [self._layout_of(block) for block in results], group_of(mesh)
-        group.vouch_for(*_described(self._name, *((layout, block.dtype) for layout, block in zip(layouts, results))))
-        arrays = []
-        for index, (layout, block) in enumerate(zip(layouts, results)):
+        results, described = [], []
+        for each in returned if type(returned) is tuple else [returned]:
+            results.append(block := np.asarray(each) if isinstance(each, np.generic) else each)
+            described.append((backend_of(block), block.shape, block.dtype))
+        forms, meaning, checksum = self._outcomes[tuple(described)]
+        (group := group_of(mesh)).vouch_for(meaning, checksum)
+        arrays: list[ShardedArray] = []
+        for form, block in zip(forms, results):
             # The function may differ from call to call, and from rank to rank.
-            own = hash((lineage, group.position(), index))
-            if layout.partial_axes:
-                arrays.append(pieces_of(mesh, layout, block, own))
-            else:
-                arrays.append(ShardedArray(mesh, form_on(mesh, layout, block.dtype), block, own))
+            own = hash((lineage, group.position(), len(arrays)))
+            is_partial = form.layout.partial_axes
+            arrays.append(
+                pieces_of(mesh, form.layout, block, own) if is_partial else ShardedArray(mesh, form, block, own)
+            )
         return tuple(arrays) if type(returned) is tuple else arrays[0]  # type: ignore[return-value]
 
 

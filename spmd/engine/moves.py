@@ -51,13 +51,16 @@ class _MovePlan(Plan):
         self._primitive, self._movement = primitive, movement
         self._form = source.new(movement.layout, source.dtype, movement.order, source.is_scalar)
         self.salt = primitive.salt(options, self._form)
-        self._call = joint_call(step.call for step in movement.steps) or movement.call
+        sending = joint_call(step.call for step in movement.steps)
+        self._call = sending or movement.call
+        # A step that sends gives a new block.
+        self._may_need_copy = movement.copies and not sending
 
     def execute(self, mesh: Mesh, blocks: list[Array], lineage: int, operands: Operands) -> ShardedArray:
         movement, form = self._movement, self._form
         check_guarantee(self._primitive.name, self._primitive.guarantee)
         block = after_header(self._call, movement.steps, mesh, blocks[0], lineage)
-        if movement.copies and form.backend.xp.may_share_memory(block, blocks[0]):
+        if self._may_need_copy and form.backend.xp.may_share_memory(block, blocks[0]):
             block = block.astype(form.dtype, order="C")
         if movement.finish:
             movement.finish(block, *blocks[1:])

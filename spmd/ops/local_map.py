@@ -9,9 +9,10 @@ from typing import Any
 
 from ..core.array import ShardedArray
 from ..core.guarantees import Guarantee
-from ..core.operands import Opaque, as_operand, from_block, lineage_of, mesh_of
+from ..core.operands import Opaque, as_operand, form_of, from_block, lineage_of, mesh_of
 from ..core.read_only import is_only_in, protected
 from ..core.types import ArrayLike
+from ..core.views import is_remote
 from ..engine.maps import Local, Map
 from ..engine.plans import Site, apply
 from ..engine.specs import operation
@@ -90,8 +91,9 @@ def local_map(
         operand = operands[index]
         if halo is None or type(operand) is not ShardedArray:
             return protected(block)
-        placed = from_block(mesh, site.layouts[index + 1], block, lineage_of(operand))
-        return shifting.halo(placed, halo, mode)
+        if (layout := site.layouts[index + 1]) is not form_of(operand).layout or is_remote(operand):
+            operand = from_block(mesh, layout, block, lineage_of(operand))
+        return shifting.with_halo(operand, halo, mode)
 
     def call(site: Site, blocks: Sequence[Array]) -> Array | tuple[Array, ...]:
         returned = fn(*[as_given(site, index, block) for index, block in enumerate(blocks)])

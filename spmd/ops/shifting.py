@@ -12,10 +12,10 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from ..core.advice import unsupported
 from ..core.array import ShardedArray
 from ..core.forms import Form, order_of_a_copy
-from ..core.operands import Opaque, all_sharded, as_element, as_sharded, block_of, mesh_of, token_of
+from ..core.operands import Opaque, all_sharded, as_element, as_sharded, block_of, needs_a_sharded_array, token_of
 from ..core.types import ArrayLike, AxisLike
 from ..engine.moves import Move, Movement
-from ..engine.plans import apply
+from ..engine.plans import apply, apply_to_two
 from ..engine.specs import operation
 from ..engine.steps import Moving
 from ..kernels.backend.devices import Array, as_plain_operand
@@ -127,18 +127,20 @@ def _bordering(form: Form, widths: Widths, mode: str, every_piece: bool) -> Move
 
 
 _BORDER = Move("pad", _bordering, guarantee="device")
+_ZEROS: Opaque[np.ndarray | None] = Opaque(None)
 
 
 def _with_borders(x: ShardedArray, width: PadWidth, mode: str, constants: ArrayLike, every_piece: bool) -> ShardedArray:
     if mode not in _MODES:
         raise unsupported(f"mode {mode!r}, unlike {', '.join(_MODES)},")
-    mesh_of([x])
-    values: Opaque[np.ndarray | None] = Opaque(None)
+    if type(x) is not ShardedArray:
+        raise needs_a_sharded_array()
+    values = _ZEROS
     if type(constants) is not int or constants:
         # On every rank, also one with no border, so that a value that does not fit raises on all.
         table = np.array([[as_element(each, x.dtype) for each in pair] for pair in _pairs(constants, x.ndim)], x.dtype)
         values = Opaque(table, token_of(table))
-    return apply(_BORDER, (_widths(width, x.ndim), mode, every_piece), x, values)
+    return apply_to_two(_BORDER, (_widths(width, x.ndim), mode, every_piece), x, values)
 
 
 @operation(runs=_BORDER)
@@ -165,7 +167,11 @@ def halo(x: ShardedArray, width: PadWidth, mode: str = "wrap", *, constant_value
     >>> spmd.print(spmd.from_local(around[2:] - around[:-2], x.mesh, x.placements))
     [-12.   8.  12.  -8.]
     """
-    return block_of(_with_borders(x, width, mode, constant_values, every_piece=True))
+    return with_halo(x, width, mode, constant_values)
+
+
+def with_halo(x: ShardedArray, width: PadWidth, mode: str, constants: ArrayLike = 0) -> Array:
+    return block_of(_with_borders(x, width, mode, constants, every_piece=True))
 
 
 @operation(np.pad, runs=_BORDER)

@@ -10,21 +10,23 @@ from ..core.array import ShardedArray
 from ..core.mesh import Mesh, Placements
 from ..core.types import ArrayLike, DTypeLike, ShapeLike
 from ..kernels.backend.devices import Array, backend_for
+from ..kernels.backend.formats import FLOAT32, FLOAT64
 from ..kernels.backend.shapes import ceil_div
 from ..kernels.loops.mapping import run_map
 from ..kernels.random import samplers
 from ..ops.creation import checked_shape
 from .drawing import Drawing, as_parameter, check, draw
 from .stream import THREADS_PER_BLOCK
-from .targets import Drawn, Numbers, Target, Where
+from .targets import Drawn, Numbers, Target, Where, are_scalars
 
 Order = Literal["C", "strided"]
+_FLOATS = frozenset([FLOAT32, FLOAT64])
 
 
 def _float_dtype(dtype: DTypeLike) -> np.dtype:
-    if np.dtype(dtype) not in (np.float32, np.float64):
-        raise TypeError(f"Unsupported dtype {np.dtype(dtype)!r} for a random draw: use float32 or float64")
-    return np.dtype(dtype)
+    if (checked := np.dtype(dtype)) not in _FLOATS:
+        raise TypeError(f"Unsupported dtype {checked!r} for a random draw: use float32 or float64")
+    return checked
 
 
 class ContinuousDraws(Drawing):
@@ -38,7 +40,7 @@ class ContinuousDraws(Drawing):
         order: Order = "C",
     ) -> Drawn:
         """`scaling` is an offset and a scale, or empty."""
-        if order == "C" and all(isinstance(each, np.generic) for each in scaling):
+        if order == "C" and are_scalars(scaling):
             sampler = samplers.continuous(name, dtype, bool(scaling))
             p, q = scaling or [dtype.type(0)] * 2
             return self._sample(sampler, size, p, q, where)

@@ -30,6 +30,8 @@ Drawn: TypeAlias = ShardedArray | Any
 #: A scalar, or a plain or sharded array. NumPy's types cannot describe arithmetic on a union of these.
 Numbers: TypeAlias = Any
 
+_NUMPY_SCALARS = frozenset(np.sctypeDict.values())
+
 
 def _checked_ids(at: ArrayLike, count: int) -> Array:
     ids = as_plain_operand(at)
@@ -41,6 +43,10 @@ def _checked_ids(at: ArrayLike, count: int) -> Array:
     return ids.astype(np.int64, copy=False)
 
 
+def are_scalars(parameters: Sequence[Numbers]) -> bool:
+    return _NUMPY_SCALARS.issuperset(map(type, parameters))
+
+
 class Target:
     """From the arguments that all draws share. `owner` is the mesh of a per-rank stream."""
 
@@ -48,8 +54,11 @@ class Target:
         mesh, placements, like, at = where
         self._parameters, self._lineage = parameters, 0
         self._ids: Array | None = None
-        sharded = [each for each in parameters if type(each) is ShardedArray]
-        shapes = [each.shape for each in parameters if getattr(each, "shape", ())]
+        self._has_only_scalars = are_scalars(parameters)
+        sharded, shapes = [], []
+        if not self._has_only_scalars:
+            sharded = [each for each in parameters if type(each) is ShardedArray]
+            shapes = [each.shape for each in parameters if getattr(each, "shape", ())]
         is_placed = not (mesh is None and placements is None and like is None and not sharded)
         if is_placed and (owner or at is not None):
             source = "a per-rank stream" if owner else "at="
@@ -117,7 +126,7 @@ class Target:
     def blocks(self) -> list[Numbers]:
         """This rank's part of each parameter."""
         blocks = self._parameters
-        if all([isinstance(each, np.generic) for each in blocks]):
+        if self._has_only_scalars:
             self.depend_on(*map(token_of, blocks))
             return list(blocks)
         if self.layout:
@@ -140,7 +149,7 @@ class Target:
     def by_call(self, sampler: Sampler | None, key: Key, *parameters: Numbers, x: Array | None = None) -> Array:
         """The same values as `by_element`, quicker where neighbours share a Philox call and their parameters."""
         dtype = sampler.dtype if sampler else np.dtype(np.float32)
-        if self._ids is not None or not all([isinstance(each, np.generic) for each in parameters]):
+        if self._ids is not None or not are_scalars(parameters):
             return self.by_element(sampler.element if sampler else draws.strided_element, dtype, key, *parameters)
         block = self.backend.xp.empty(self._block_shape, dtype)
         self.depend_on(text_token(sampler and sampler.element), hash(key))
