@@ -7,6 +7,7 @@ product of the signs, zeros, infinities and NaNs. The few results that this leav
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterable
 from fractions import Fraction
 from functools import cache, partial
@@ -18,7 +19,7 @@ from ..backend.formats import FLOAT64, FRACTION_MASK, NAN_BITS, format_of, loade
 from ..backend.shapes import Axes, kept_shape
 from ..compiler.intrinsics import Number, Pointer, bits_of, copysign, fabs, float_from, fma
 from ..floats.cascade import add_to_levels, deciding
-from ..floats.digits import is_finite, power_of_two
+from ..floats.digits import power_of_two
 from ..loops.casts import cast
 from ..loops.fold import Finish, Fold
 from ..loops.states import Combine, alone, finished, fold_states
@@ -30,6 +31,7 @@ _UNDECIDED_BITS = NAN_BITS | 1
 # Four roundings and one neglected term, each at most 2^-104 of the product.
 _STEP_ERROR = 2.0**-100
 _FIRST_BYTES = 32
+_LARGEST = sys.float_info.max
 
 #: Relative error, the significand in [1, 2] as two doubles, its exponent, and the sign or special value.
 State = tuple[float, float, float, float, float]
@@ -41,7 +43,7 @@ def _start() -> State:
 
 def _merge(a: State, b: State) -> State:
     rounded = a[1] * b[1]
-    rest = fma(a[2], b[1], fma(a[1], b[2], fma(a[1], b[1], -rounded)))
+    rest = fma(a[1], b[1], -rounded) + fma(a[1], b[2], a[2] * b[1])
     high = rounded + rest
     low = rest - (high - rounded)
     # Two single doubles multiply exactly, and so does anything with a power of two.
@@ -56,7 +58,8 @@ def _step(state: State, a: Number, b: Number, position: int) -> State:
     subnormal = fabs(value) < 2.0**-1022
     bits = bits_of(value * 2.0**64 if subnormal else value)
     exponent = np.float64(np.int32((bits >> 52) & 0x7FF)) - (1087.0 if subnormal else 1023.0)
-    special = copysign(1.0, value) if is_finite(value) & (value != 0.0) else value
+    # Finite and not zero. LLVM turns the plain test into one on the bits, which takes twice as many steps.
+    special = copysign(1.0, value) if (fabs(value) > 0.0) & (fabs(value) <= _LARGEST) else value
     return _merge(state, (0.0, float_from((bits & FRACTION_MASK) | _ONE_BITS), 0.0, exponent, special))
 
 
