@@ -10,8 +10,6 @@ from spmd.engine.maps import Local, Map
 from spmd.engine.plans import apply
 from spmd.engine.specs import operation
 
-pytestmark = pytest.mark.real_ranks
-
 
 @pytest.fixture(autouse=True)
 def forgetting_new_operations():

@@ -22,7 +22,7 @@ from spmd.kernels.reduce import bin_search, bin_sums, extremes, products, roundi
 from spmd.kernels.reduce.fingerprint import hash_kernel
 from spmd.kernels.reduce.rounding import Division
 
-pytestmark = pytest.mark.nvrtc
+pytestmark = [pytest.mark.nvrtc, pytest.mark.slow]
 F2, F4, F8, C8, C16, BOOL, I8 = map(np.dtype, "efdFD?l")
 
 

@@ -25,7 +25,7 @@ BLAS_THREADS = """
     def blas_threads():
         return {each["num_threads"] for each in threadpool_info() if "numpy" in each["filepath"]}
     inside, usual = set(), np.matmul
-    x = spmd.ones((99, 99), mesh=spmd.Mesh(device="cpu"))
+    x = spmd.ones((300, 300), np.float32, mesh=spmd.Mesh(device="cpu"))
     before = blas_threads()
     np.matmul = lambda *operands, **options: inside.update(blas_threads()) or usual(*operands, **options)
     (x @ x.T).gather()
