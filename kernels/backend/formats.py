@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import DTypeLike
 
-_DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))
+DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))
 FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
 
@@ -75,7 +75,7 @@ def checked_dtype(dtype: DTypeLike) -> np.dtype:
     native = np.dtype(dtype)
     if not native.isnative:
         native = native.newbyteorder("=")
-    if native not in _DTYPES:
+    if native not in DTYPES:
         raise TypeError(
             f"dtype {np.dtype(dtype)} is not supported: use bool, an integer, float16/32/64 or complex64/128"
         )

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..collectives.entry import function_from
 from ..kernels.backend.devices import Array
+from ..kernels.backend.formats import DTYPES
 from .array import ShardedArray
 from .family import NO_FAMILY
 from .forms import Form
@@ -121,6 +122,8 @@ def _read(array: ShardedArray, among: Operands) -> None:
 
 
 def _plain(value: ArrayLike | Opaque) -> tuple[object, Given, Token]:
+    if type(value) is np.ndarray and value.ndim and value.dtype in DTYPES:
+        return value, (value.shape, value.dtype), array_token(value, FEW_SAMPLES)
     if isinstance(value, Opaque):
         return value, Opaque, value.token
     operand = as_operand(value)

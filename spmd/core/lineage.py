@@ -13,13 +13,16 @@ from math import copysign
 import numpy as np
 
 from ..kernels.backend.devices import Array
+from ..kernels.backend.memo import Memo
 from ..kernels.compiler.kernel import describe
 
 #: So many elements of a plain operand count, which costs a fraction of a small operation.
-FEW_SAMPLES = 64
+FEW_SAMPLES = 16
 #: And so many where a call sends messages anyway.
 MANY_SAMPLES = 1 << 13
 
+# Up to here, sampling costs more than it saves.
+_ALWAYS_WHOLE = 64
 _NAN = 0x7FF8
 #: What a number adds to a hash.
 Token = float | tuple["Token", "Token"]
@@ -38,23 +41,25 @@ def number_token(number: complex) -> Token:
 
 
 def array_token(array: Array, samples: int) -> int:
-    """Of at most `samples` elements, spread over the array. Reading a GPU's would make the host wait."""
+    """Of so many elements, spread over the array. Reading a GPU's would make the host wait."""
     if not isinstance(array, np.ndarray):
         return 0
-    if array.size > samples:
-        array = array[_sampled_places(array.shape, samples)]
+    if (size := array.size) > samples and size > _ALWAYS_WHOLE:
+        places = _sampled_places[size, samples]
+        array = array.ravel()[places] if array.flags.c_contiguous else array.flat[places]
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     return zlib.crc32(array.tobytes())
 
 
-@lru_cache(maxsize=64)
-def _sampled_places(shape: tuple[int, ...], samples: int) -> tuple[np.ndarray, ...]:
+def _spread(size: int, samples: int) -> np.ndarray:
     """Multiples of the golden ratio keep to no row or column, as an even step could. Both ends are among them."""
-    fractions = np.sort(np.arange(samples) * 0.6180339887498949 % 1)
-    places = (fractions * (last := np.prod(shape) - 1)).astype(np.intp)
-    places[-1] = last
-    return np.unravel_index(places, shape)
+    places = (np.sort(np.arange(samples) * 0.6180339887498949 % 1) * (size - 1)).astype(np.intp)
+    places[-1] = size - 1
+    return places
+
+
+_sampled_places = Memo(_spread, most_entries=64)
 
 
 @lru_cache(maxsize=1024)
