@@ -45,6 +45,7 @@ ADVICE = {
     "add.outer": "broadcast, as in `v[:, None] + v`",
     "subtract.outer": "broadcast, as in `v[:, None] - v`",
     "multiply.outer": "broadcast, as in `v[:, None] * v`",
+    "shares_memory": "ask it of NumPy arrays that were made in the same way, since views are the same as theirs",
     "tolist": "use `x.gather().tolist()`, on all ranks",
     "tofile": "use `spmd.save`",
     "save": "use `spmd.save`",

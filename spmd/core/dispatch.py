@@ -13,7 +13,7 @@ from ..kernels.backend.formats import DTYPES
 from .array import ShardedArray
 from .family import NO_FAMILY
 from .forms import Form
-from .lineage import FEW_SAMPLES, Token, array_token, number_token
+from .lineage import FEW_SAMPLES, LARGEST_PLAIN, LEAST_PLAIN, Token, array_token, number_token
 from .mesh import Mesh, common_mesh
 from .operands import READY_TYPES, Opaque, as_operand, needs_a_sharded_array, token_of
 from .pending import Pending, resolve_together
@@ -86,7 +86,7 @@ _TAKING_APART = """
             token{n} ^= operand{n}._family.writes
     elif type(operand{n}) is float or type(operand{n}) is int:
         block{n}, given{n}, token{n} = operand{n}, type(operand{n}), operand{n}
-        if not token{n} > 0:
+        if not LEAST_PLAIN < token{n} < LARGEST_PLAIN:
             token{n} = number_token(token{n})
     else:
         block{n}, given{n}, token{n} = plain(operand{n})
@@ -109,6 +109,8 @@ def applying(plans: Mapping[tuple, Planned], count: int) -> Apply[Primitive]:
         NO_FAMILY=NO_FAMILY,
         common_mesh=common_mesh,
         number_token=number_token,
+        LEAST_PLAIN=LEAST_PLAIN,
+        LARGEST_PLAIN=LARGEST_PLAIN,
         needs_a_sharded_array=needs_a_sharded_array,
     )
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import zlib
 from functools import lru_cache
-from math import copysign
+from math import copysign, frexp
 
 import numpy as np
 
@@ -23,21 +23,29 @@ MANY_SAMPLES = 1 << 13
 
 # Up to here, sampling costs more than it saves.
 _ALWAYS_WHOLE = 64
-_NAN = 0x7FF8
+#: A number between these is its own token.
+LEAST_PLAIN, LARGEST_PLAIN = 2.0**-30, 2.0**30
+_NAN, _EXPONENT_BIAS = 0x7FF8, 1 << 12
 #: What a number adds to a hash.
 Token = float | tuple["Token", "Token"]
 
 
 def number_token(number: complex) -> Token:
-    """Equal for equal numbers of any type. Python's own hash would confuse -1 with -2, and -0.0 with 0.0."""
+    """Equal for equal numbers of any type.
+
+    Python's own hash would confuse -1 with -2, -0.0 with 0.0, Inf with 314159, and any x with 2^61 x.
+    """
     if number.imag:
         return number_token(number.real), number_token(number.imag)
     real = number.real
-    if real > 0:
+    if LEAST_PLAIN < real < LARGEST_PLAIN:
         return real
-    if real < 0:
-        return -real, 1
-    return (0, copysign(2.0, real)) if real == 0 else _NAN
+    if real == 0:
+        return 0, copysign(2.0, real)
+    if real != real:
+        return _NAN, _NAN
+    exponent = real.bit_length() if isinstance(real, int) else frexp(real)[1]
+    return abs(real), 2 * exponent + (real < 0) + _EXPONENT_BIAS
 
 
 def array_token(array: Array, samples: int) -> int:
@@ -47,9 +55,20 @@ def array_token(array: Array, samples: int) -> int:
     if (size := array.size) > samples and size > _ALWAYS_WHOLE:
         places = _sampled_places[size, samples]
         array = array.ravel()[places] if array.flags.c_contiguous else array.flat[places]
-    if not array.dtype.isnative:
+    if samples > FEW_SAMPLES:
+        array = _as_values(array)
+    elif not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     return zlib.crc32(array.tobytes())
+
+
+def _as_values(array: np.ndarray) -> np.ndarray:
+    """With the same bytes for indices of 32 and 64 bits, and for all NaNs."""
+    if array.dtype.kind in "iu" and array.itemsize == 4:
+        return array.astype(np.int64, copy=False)
+    if array.dtype.kind in "fc" and (is_nan := np.isnan(array)).any():
+        array = np.where(is_nan, np.nan, array)
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
 def _spread(size: int, samples: int) -> np.ndarray:

@@ -210,8 +210,9 @@ class _Copy:
         if self._map.pull_call and not self.is_cut_off:
             self._compare_notes(f"a check before {self._map.pull_call}")
             self._checksum, self._has_news = None, False
-        elif base is not None:
-            check_with_all_ranks(base)
+        elif base is not None and type(base._source) is _InCopy:
+            # No read here: a rank on which this view shares its base's block would not make that one.
+            base._source.copy.check_with_all_ranks()
 
     def fetch(self, base: ShardedArray) -> None:
         with self._mesh._group.turn:

@@ -15,7 +15,7 @@ from ..collectives.group import Group
 from ..collectives.world import group_for
 from ..core.array import ShardedArray
 from ..core.mesh import group_of
-from ..core.operands import block_of, form_of, from_block, layout_of, lineage_of
+from ..core.operands import as_it_is_now, block_of, form_of, from_block, layout_of, lineage_of
 from ..core.types import ArrayLike
 from ..engine.moves import moved
 from ..engine.specs import operation
@@ -131,6 +131,8 @@ def _array_fingerprint(x: AnyArray, ids: ArrayLike | None) -> str:
         own = [rows_hash(x, ids), len(x)]
         call = f"the fingerprint of {x.dtype.name} rows of shape {x.shape[1:]}"
     elif isinstance(x, ShardedArray):
+        # Only the first replica is hashed, but all ranks take part in bringing it up to date.
+        x = as_it_is_now(x)
         is_first = not any(x.mesh.coords[axis] for axis in layout_of(x).replicated_axes)
         own = [block_hash(block_of(x), x.shape, x.local_slices) if is_first else 0, 0]
         call = f"the fingerprint of {x.dtype.name} in {form_of(x).layout}"

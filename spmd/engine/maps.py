@@ -278,7 +278,7 @@ class Into(Primitive):
 
 def check_writable(*forms: Form) -> None:
     if any(form.is_read_only for form in forms):
-        raise ValueError("assignment destination is read-only: write to a `.copy()` of a broadcast array")
+        raise ValueError("assignment destination is read-only: write to a `.copy()` of it")
 
 
 class IntoPlan(_Blockwise):

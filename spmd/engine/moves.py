@@ -60,7 +60,7 @@ class _MovePlan(Plan):
         movement, form = self._movement, self._form
         check_guarantee(self._primitive.name, self._primitive.guarantee)
         block = after_header(self._call, movement.steps, mesh, blocks[0], lineage)
-        if self._may_need_copy and form.backend.xp.may_share_memory(block, blocks[0]):
+        if self._may_need_copy and (not block.size or form.backend.xp.may_share_memory(block, blocks[0])):
             block = block.astype(form.dtype, order="C")
         if movement.finish:
             movement.finish(block, *blocks[1:])

@@ -42,7 +42,7 @@ def _checksum(array: object) -> str:
     """Of an array in memory. Past a size at which this would cost more than the collective, it is of samples."""
     if not isinstance(array, np.ndarray) or isinstance(array, np.memmap | np.ma.MaskedArray):
         return ""
-    samples = array.size if array.nbytes <= _CHECKED_BYTES else MANY_SAMPLES
+    samples = max(array.size, MANY_SAMPLES) if array.nbytes <= _CHECKED_BYTES else MANY_SAMPLES
     return f"checksum {array_token(np.asarray(array), samples):08x}"
 
 

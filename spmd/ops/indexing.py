@@ -55,7 +55,7 @@ def _array_entry(entry: ArrayLike) -> Entry:
 class KeyKind(Enum):
     BASIC = "slices, integers, None and `...`"
     #: As in NumPy, an array of one index gives a copy.
-    BASIC_BY_ARRAYS = "the same, with a sharded array for an integer"
+    BASIC_BY_ARRAYS = "the same, with an array for an integer"
     ADVANCED = "arrays of indices or truth values"
 
 
@@ -80,7 +80,7 @@ def index_entries(key: Index) -> tuple[tuple[Entry, ...], KeyKind]:
             entries += (_array_entry(entry),)
             if type(entries[-1]) is not int:
                 kind = _IS_ADVANCED
-            elif type(entry) is ShardedArray and kind is _IS_BASIC:
+            elif isinstance(entry, ShardedArray | np.ndarray) and kind is _IS_BASIC:
                 kind = KeyKind.BASIC_BY_ARRAYS
     return entries, kind
 

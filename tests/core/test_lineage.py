@@ -61,6 +61,9 @@ DISAGREEMENTS = {
     "write through a view": "a_write_through_a_view(x, rank)",
     "scalar": "x * rank",
     "numbers with one hash in Python": "x * (-1 if rank else -2)",
+    "Inf and the number with its hash": "np.minimum(x * 1e5, np.inf if rank else 314159.0)",
+    "powers of two with one hash": "x * (1.0 if rank else 2.0**61)",
+    "small powers of two with one hash": "x * (-(2.0**-40) if rank else -(2.0**-101))",
     "sign of zero": "x * (0.0 if rank else -0.0)",
     "NumPy scalar": "x * np.float32(rank)",
     "complex scalar": "x * complex(1, rank)",
@@ -197,5 +200,15 @@ def test_threads_that_race_never_mix_their_arrays(ranks):
         for _ in range(30):
             for index, outcome in in_two_threads(lambda index: arrays[index].gather()).items():
                 assert isinstance(outcome, spmd.CollectiveError) or (outcome == index + 1).all()
+
+    on_mesh(ranks, on_rank)
+
+
+@ranks
+def test_equal_values_in_other_bytes_agree(ranks):
+    def on_rank(mesh):
+        x = spmd.distribute(np.array([1, np.nan if mesh.rank else -np.nan, 3]), mesh)
+        picked = x[np.array([2, 0], np.int32 if mesh.rank else np.int64)]
+        assert (picked * (2**40 if mesh.rank else 2.0**40)).gather().tolist() == [3 * 2**40, 2**40]
 
     on_mesh(ranks, on_rank)

@@ -44,6 +44,7 @@ VIEWS = [
     "x.T.ravel()",
     "x[:, :2].reshape(-1)",
     "x[1, 1]",
+    "x[np.array(1)]",
     "x.flatten()",
 ]
 
@@ -336,3 +337,38 @@ def test_results_lie_in_numpys_order(code, axes):
         return result
 
     check_on_ranks(views_and_copies, views_and_copies(np.zeros((2, 3, 4))), np.zeros((2, 3, 4)))
+
+
+@pytest.mark.parametrize("ranks", SEVERAL_RANKS)
+@pytest.mark.parametrize("is_exposed", [False, True])
+def test_the_fingerprint_of_a_row_that_is_out_of_date(ranks, is_exposed):
+    def on_rank(mesh):
+        x = spmd.distribute(numbered(6, 4), mesh)
+        row = x[4]
+        doubled = x.local if is_exposed else x
+        doubled *= 2
+        assert spmd.fingerprint(row) == spmd.fingerprint(2 * numbered(6, 4)[4])
+
+    on_mesh(ranks, on_rank)
+
+
+@pytest.mark.parametrize("ranks", SEVERAL_RANKS)
+@pytest.mark.parametrize(("length", "view"), [(8, "x[::-1][:3][::-1]"), (1, "x.ravel()[::-1]")])
+def test_a_view_that_is_a_copy_on_only_some_ranks(ranks, length, view):
+    def on_rank(mesh):
+        x = spmd.distribute(numbered(length), mesh)
+        part = eval(view, {"x": x})
+        x.local[...] += 1
+        assert_same_bits(part.gather(), eval(view, {"x": numbered(length) + 1}))
+
+    on_mesh(ranks, on_rank)
+
+
+@pytest.mark.parametrize("ranks", SEVERAL_RANKS)
+def test_a_copy_of_a_broadcast_is_writable_where_its_block_is_empty(ranks):
+    def on_rank(mesh):
+        flat = np.broadcast_to(spmd.ones((ranks - 1, 1), mesh=mesh), (ranks - 1, 3)).flatten()
+        flat[...] = 2
+        assert float(flat.sum()) == 6 * (ranks - 1)
+
+    on_mesh(ranks, on_rank)
