@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-import socket
+import platform
 import threading
 import time
 from collections.abc import Sequence
@@ -78,7 +78,7 @@ class NcclTransport:
 
 def connect(group: Ranks) -> NcclTransport | None:
     """None where NCCL is missing, or where two ranks share a GPU, which it refuses."""
-    host = os.environ.get("NCCL_HOSTID") or socket.gethostname()
+    host = os.environ.get("NCCL_HOSTID") or platform.node()
     own_gpu = f"{host} {cupy.cuda.Device().pci_bus_id}" if nccl.available else ""
     gpus = group.share("the choice of a GPU transport", own_gpu)
     return NcclTransport(group) if all(gpus) and len(set(gpus)) == len(gpus) else None

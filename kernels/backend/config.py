@@ -9,8 +9,6 @@ import math
 import os
 from pathlib import Path
 
-from platformdirs import user_cache_path
-
 #: Read once, since operations look at it on every call.
 REQUIRED_GUARANTEE = os.environ.get("SPMD_REQUIRE") or None
 
@@ -25,6 +23,8 @@ def default_mesh() -> str | None:
 
 
 def cache_folder() -> Path:
+    from platformdirs import user_cache_path
+
     return Path(os.environ.get("SPMD_CACHE_DIR") or user_cache_path("spmd"))
 
 

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextvars import copy_context
 from functools import cache
 from math import prod
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from .config import threads_asked_for
 from .launchers import this_launch
 from .shapes import Box, ceil_div
+
+if TYPE_CHECKING:
+    from concurrent.futures import ThreadPoolExecutor
 
 Result = TypeVar("Result")
 
@@ -32,6 +34,8 @@ def thread_count() -> int:
 
 @cache
 def _pool() -> ThreadPoolExecutor:
+    from concurrent.futures import ThreadPoolExecutor  # slow to import, and most ranks have one thread
+
     return ThreadPoolExecutor(thread_count() - 1, "spmd")
 
 
@@ -58,4 +62,5 @@ def in_threads(function: Callable[[Box], Result], boxes: Sequence[Box]) -> list[
     try:
         return [function(boxes[0]), *(other.result() for other in others)]
     finally:
-        wait(others)
+        for other in others:
+            other.exception()  # waits for it, without raising

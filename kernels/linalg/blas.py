@@ -7,12 +7,14 @@ import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
-
-from threadpoolctl import LibController, ThreadpoolController
+from typing import TYPE_CHECKING
 
 from ..backend import threads
 from ..backend.devices import Array, backend_for, module_of, on_gpu
 from ..backend.float_modes import GuaranteeError
+
+if TYPE_CHECKING:
+    from threadpoolctl import LibController
 
 _CUBLAS_DEFAULT_MATH = 0
 #: BLAS has one thread count for the whole process.
@@ -21,6 +23,8 @@ _changing_threads = threading.Lock()
 
 @cache
 def _libraries() -> list[LibController]:
+    from threadpoolctl import ThreadpoolController
+
     return ThreadpoolController().select(user_api="blas").lib_controllers
 
 

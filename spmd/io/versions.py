@@ -6,9 +6,9 @@ import errno
 import glob
 import hashlib
 import os
+import platform
 import re
 import secrets
-import socket
 import stat
 import time
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ def agreed_path(mesh: Mesh, call: str, path: FilePath) -> str:
 
 def _host() -> str:
     """Stands for the processes that see this one's ids. Hosts, and containers on one, may have equal names."""
-    marks = [socket.gethostname()]
+    marks = [platform.node()]
     with suppress(OSError):
         marks += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")]
     return hashlib.blake2b(repr(marks).encode(), digest_size=8).hexdigest()
