@@ -22,4 +22,4 @@ if MESH.size == 1:
     compare("x.T @ x, resolved", lambda: spmd.resolve(x.T @ x), {library: lambda: block.T @ block}, 6)
 else:
     compare("float(x.sum())", lambda: float(x.sum()), {BY_HAND: sum_by_hand}, 2)
-    compare("x[1:] - x[:-1]", lambda: x[1:] - x[:-1], {f"{library}, no border": lambda: block[1:] - block[:-1]}, 18)
+    compare("x[1:] - x[:-1]", lambda: x[1:] - x[:-1], {f"{library}, no border": lambda: block[1:] - block[:-1]}, 11.5)

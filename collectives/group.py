@@ -29,9 +29,13 @@ Merge = Callable[[np.ndarray, np.ndarray], np.ndarray]
 #: For each step of recursive doubling: the peer, whether to send, and whether to receive.
 Steps = tuple[tuple[int, bool, bool], ...]
 
+#: For some partners: the array that leaves with the header, and the one that takes what arrives with theirs.
+Parcels = dict[int, tuple[np.ndarray | None, np.ndarray | None]]
+
 #: A hash of the call, and its operands' lineage.
 _pack_header = struct.Struct("<qq").pack
 _NO_WORDS = np.empty(0, np.uint8)
+_NO_PARCEL = (None, None)
 _DISAGREED = b"\xff" * HEADER_BYTES
 _TEXT = b"\xfd" * HEADER_BYTES
 _DATA = b"\xfc" * HEADER_BYTES
@@ -68,6 +72,11 @@ def _signature(call: str) -> int:
 @lru_cache(maxsize=1024)
 def _steps(rank: int, ranks: Sequence[int]) -> Steps:
     return tuple((ranks[peer], sends, receives) for peer, sends, receives in partners(ranks.index(rank), len(ranks)))
+
+
+def travels_with_header(rank: int, size: int, peer: int, nbytes: int) -> bool:
+    """Whether an array on the CPU can be a parcel between two ranks. Both get the same answer."""
+    return nbytes <= _LONGEST_DATA_NOTE and (peer, True, True) in _steps(rank, range(size))
 
 
 def _outcome_of(error: Exception) -> dict[str, Any]:
@@ -139,12 +148,16 @@ class Group:
         words: np.ndarray = _NO_WORDS,
         merge: Merge | None = None,
         refusal: Exception | None = None,
+        parcels: Parcels | None = None,
     ) -> np.ndarray:
-        """Checks that all ranks make the same `call` on arrays of this `lineage`, and merges their few `words`."""
+        """Checks that all ranks make the same `call` on arrays of this `lineage`.
+
+        The same messages merge their few `words`, or else deliver `parcels`.
+        """
         with self.turn:
             vouched, self._vouched = self._vouched, 0
             header = _pack_header(_signature(call), lineage ^ vouched)
-            while (merged := self._merged(call, header, words, merge, self._steps)) is None:
+            while (merged := self._merged(call, header, words, merge, self._steps, parcels)) is None:
                 self._compare_calls(call, lineage, bool(vouched), refusal)
             self._collectives += 1
             return merged
@@ -175,16 +188,29 @@ class Group:
         return merged
 
     def _merged(
-        self, call: str, header: bytes, words: np.ndarray, merge: Merge | None, steps: Steps, is_header: bool = True
+        self,
+        call: str,
+        header: bytes,
+        words: np.ndarray,
+        merge: Merge | None,
+        steps: Steps,
+        parcels: Parcels | None = None,
+        is_header: bool = True,
     ) -> np.ndarray | None:
         """Recursive doubling, in which one differing header reaches every rank. Then all give None."""
         if (log := active_log.get()) is not None and steps:
             if is_header or not log:
                 log.append(Collective(call, users_line()))
             log[-1].bytes += sum(sends for _, sends, _ in steps) * words.nbytes
+            log[-1].bytes += sum(each.nbytes for each, _ in (parcels or {}).values() if each is not None)
         handed_over = False
+        leaving: np.ndarray | None
         for peer, sends, receives in steps:
-            note = (header + words.tobytes() if merge else header) if sends else None
+            if merge:
+                leaving, landing = words, None
+            else:
+                leaving, landing = parcels.get(peer, _NO_PARCEL) if parcels else _NO_PARCEL
+            note = (header if leaving is None else header + leaving.tobytes()) if sends else None
             answer = self.transport.swap(peer, note, receives) if self._gone is None else GOODBYE
             if not receives:
                 # A rank that only sends gets the result back, not a part to merge.
@@ -196,6 +222,8 @@ class Group:
             elif merge:
                 theirs = self.transport.words_in(answer, words)
                 words = theirs.copy() if handed_over else merge(words, theirs)
+            elif landing is not None:
+                landing[...] = self.transport.words_in(answer, landing)
         return None if header is _DISAGREED else words
 
     def refuse(self, name: str, error: Exception) -> NoReturn:

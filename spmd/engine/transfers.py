@@ -4,19 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
+from math import prod
 from types import EllipsisType
 from typing import Any
 
 import numpy as np
 
+from ..collectives.group import Group, travels_with_header
 from ..core.array import ShardedArray
 from ..core.forms import Form
 from ..core.mesh import Mesh, group_of
 from ..kernels.backend.devices import Array, Backend
-from ..kernels.backend.shapes import Box
+from ..kernels.backend.shapes import Box, Shape
 from ..rules import Layout, plan_move
 from ..rules.planner import Maps, is_local
 from .plans import Input
+
+#: Peers, each with a box of this rank's block.
+_Messages = Sequence[tuple[int, Box]]
 
 
 class Transfer:
@@ -41,19 +46,40 @@ class Transfer:
             self.moved = _viewing(self._copies[0][0])
         #: Whether only the name of the layout changes, as it does on one rank.
         self.keeps_block = is_view and source.box(rank) == target.box(rank)
+        ranks = prod(source.mesh)
+        leaving, self._later_sends = _with_the_header(self._sends, source.block_shape(rank), dtype, rank, ranks)
+        landing, self._later_receives = _with_the_header(self._receives, self._shape, dtype, rank, ranks)
+        self._parcels = [(peer, leaving.get(peer), landing.get(peer)) for peer in leaving | landing]
 
     def copied(self, mesh: Mesh, block: Array) -> Array:
+        new = self._with_own_part(block)
+        if self.call:
+            self._exchange(group_of(mesh), block, self._sends, new, self._receives)
+        return new
+
+    def copied_with_header(self, group: Group, block: Array, call: str, lineage: int) -> Array:
+        """For the CPU. It opens the collective, so that a small border needs no message of its own."""
+        new, parcels = self._with_own_part(block), {}
+        for peer, leaving, landing in self._parcels:
+            parcels[peer] = block[leaving] if leaving else None, new[landing] if landing else None
+        group.agree(call, lineage, parcels=parcels)
+        if self._later_sends or self._later_receives:
+            self._exchange(group, block, self._later_sends, new, self._later_receives)
+        return new
+
+    def _with_own_part(self, block: Array) -> Array:
         new = self._backend.xp.empty(self._shape, self._dtype)
         for origin, place in self._copies:
             new[place] = block[origin]
-        if self.call:
-            sends, receives = [], []
-            for peer, box in self._sends:
-                sends.append((peer, block[box]))
-            for peer, box in self._receives:
-                receives.append((peer, new[box]))
-            group_of(mesh).exchange(sends, receives, self._backend.is_gpu)
         return new
+
+    def _exchange(self, group: Group, old: Array, sends: _Messages, new: Array, receives: _Messages) -> None:
+        leaving, landing = [], []
+        for peer, box in sends:
+            leaving.append((peer, old[box]))
+        for peer, box in receives:
+            landing.append((peer, new[box]))
+        group.exchange(leaving, landing, self._backend.is_gpu)
 
     def parts(self, mesh: Mesh, block: Array) -> list[tuple[Box, Array]]:
         """The new block as boxes with their values, so that what this rank had already is not copied."""
@@ -66,6 +92,21 @@ class Transfer:
             group_of(mesh).exchange(sends, receives, self._backend.is_gpu)
             parts += [(box, part) for (_, box), part in zip(self._receives, arrived)]
         return parts
+
+
+def _with_the_header(
+    messages: _Messages, block_shape: Shape, dtype: np.dtype, rank: int, ranks: int
+) -> tuple[dict[int, Box], _Messages]:
+    """The box that each partner's header can carry, and the other messages."""
+    carried: dict[int, Box] = {}
+    others = []
+    for peer, box in messages:
+        nbytes = prod(len(range(length)[part]) for length, part in zip(block_shape, box)) * dtype.itemsize
+        if box and peer not in carried and travels_with_header(rank, ranks, peer, nbytes):
+            carried[peer] = box
+        else:
+            others.append((peer, box))
+    return carried, others
 
 
 def _viewing(key: tuple[slice | EllipsisType, ...]) -> Callable[[Mesh, Array], Array]:
@@ -90,26 +131,34 @@ class Fetch:
     def __init__(self, inputs: Sequence[Input], layouts: Sequence[Layout], in_parts: int | None = None) -> None:
         """The operand with the index `in_parts` becomes the list that `Transfer.parts` gives."""
         self._steps: list[tuple[int, Callable[[Mesh, Array], Any]]] = []
+        #: The operand whose move opens the collective.
+        self._opener: tuple[int, Transfer] | None = None
         calls = []
         for index, ((form, kind), layout) in enumerate(zip(inputs, layouts)):
             if kind is np.ndarray:
                 self._steps.append((index, _cutting(layout.box(form.rank), form.backend)))
             elif kind is ShardedArray and (form.layout is not layout or index == in_parts):
                 moving = transfer(form, form.layout, layout)
-                if index == in_parts or not moving.keeps_block:
+                if moving.call and index != in_parts and not (self._opener or form.backend.is_gpu):
+                    self._opener = index, moving
+                elif index == in_parts or not moving.keeps_block:
                     self._steps.append((index, moving.parts if index == in_parts else moving.moved))
                 calls.append(moving.call)
         self._call = joint_call(calls)
-        self.is_needed = bool(self._steps)
+        self.is_needed = bool(self._steps or self._opener)
 
     def run(self, mesh: Mesh, blocks: list[Array], lineage: int) -> None:
         """Replaces the blocks in the list."""
-        if self._call:
-            with (group := group_of(mesh)).turn:
+        if not self._call:
+            return self._take_steps(mesh, blocks)
+        with (group := group_of(mesh)).turn:
+            if self._opener:
+                index, moving = self._opener
+                blocks[index] = moving.copied_with_header(group, blocks[index], self._call, lineage)
+            else:
                 group.agree(self._call, lineage)
+            if self._steps:
                 self._take_steps(mesh, blocks)
-        else:
-            self._take_steps(mesh, blocks)
 
     def _take_steps(self, mesh: Mesh, blocks: list[Array]) -> None:
         for index, step in self._steps:

@@ -95,6 +95,20 @@ def test_only_borders_are_sent(work, rows):
     assert max(sent) in (rows * 800, rows * 816)
 
 
+@pytest.mark.parametrize(("width", "messages"), [(1024, [1, 1]), (1025, [1, 2])])
+def test_a_small_border_travels_with_the_header(width, messages):
+    whole = np.arange(6.0 * width).reshape(6, width) ** 2
+
+    def on_rank():
+        x = spmd.distribute(whole, mesh := spmd.Mesh(device="cpu"), [Shard(0)])
+        with traffic(mesh) as sent:
+            change = x[1:] - x[:-1]
+        assert change.gather().tolist() == np.diff(whole, axis=0).tolist()
+        return sent.messages
+
+    assert sorted(spmd.simulate(on_rank, 2)) == messages
+
+
 def test_the_log_names_the_users_line_and_the_picture_the_ranks():
     def on_rank(mesh):
         x = spmd.zeros((5, 4), mesh=mesh, placements=[Shard(1)])
