@@ -40,7 +40,7 @@ _DISAGREED = b"\xff" * HEADER_BYTES
 _TEXT = b"\xfd" * HEADER_BYTES
 _DATA = b"\xfc" * HEADER_BYTES
 #: Up to here, copying an array into a note and out of it costs less than a message of its own.
-_LONGEST_DATA_NOTE = 1 << 13
+LONGEST_DATA_NOTE = 1 << 13
 _SHARED_ERRORS = (
     TypeError,
     ValueError,
@@ -74,9 +74,9 @@ def _steps(rank: int, ranks: Sequence[int]) -> Steps:
     return tuple((ranks[peer], sends, receives) for peer, sends, receives in partners(ranks.index(rank), len(ranks)))
 
 
-def travels_with_header(rank: int, size: int, peer: int, nbytes: int) -> bool:
-    """Whether an array on the CPU can be a parcel between two ranks. Both get the same answer."""
-    return nbytes <= _LONGEST_DATA_NOTE and (peer, True, True) in _steps(rank, range(size))
+def parcel_partners(rank: int, size: int) -> set[int]:
+    """The ranks with which this one swaps headers. A parcel to one of them holds up to `LONGEST_DATA_NOTE` bytes."""
+    return {peer for peer, sends, receives in partners(rank, size) if sends and receives}
 
 
 def _outcome_of(error: Exception) -> dict[str, Any]:
@@ -296,7 +296,7 @@ class Group:
         """Moves arrays of any strides between ranks that have agreed to. All ranks call this, holding the turn."""
         if log := active_log.get():
             log[-1].bytes += sum(array.nbytes for peer, array in sends if peer != self.rank)
-        longest_note, has_posted = 0 if gpu else _LONGEST_DATA_NOTE, False
+        longest_note, has_posted = 0 if gpu else LONGEST_DATA_NOTE, False
         kept, packed, in_notes, landings, copies = [], [], [], [], []
         for peer, array in sends:
             if peer == self.rank:

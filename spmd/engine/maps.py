@@ -153,8 +153,9 @@ class _Blockwise(Plan):
         #: None for the strongest guarantee, which no program refuses.
         self._declared = None if declared[1] == "device" else declared
         self._has_to_prepare = bool(self._declared or self._fetch)
+        self._prepare = fetch.run if fetch.is_needed and not self._declared else self._check_and_fetch
 
-    def _prepare(self, mesh: Mesh, blocks: list[Array], lineage: int) -> None:
+    def _check_and_fetch(self, mesh: Mesh, blocks: list[Array], lineage: int) -> None:
         if self._declared:
             check_guarantee(*self._declared)
         if self._fetch:

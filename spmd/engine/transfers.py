@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..collectives.group import Group, travels_with_header
+from ..collectives.group import LONGEST_DATA_NOTE, Group, parcel_partners
 from ..core.array import ShardedArray
 from ..core.forms import Form
 from ..core.mesh import Mesh, group_of
@@ -46,10 +46,11 @@ class Transfer:
             self.moved = _viewing(self._copies[0][0])
         #: Whether only the name of the layout changes, as it does on one rank.
         self.keeps_block = is_view and source.box(rank) == target.box(rank)
-        ranks = prod(source.mesh)
-        leaving, self._later_sends = _with_the_header(self._sends, source.block_shape(rank), dtype, rank, ranks)
-        landing, self._later_receives = _with_the_header(self._receives, self._shape, dtype, rank, ranks)
-        self._parcels = [(peer, leaving.get(peer), landing.get(peer)) for peer in leaving | landing]
+        if self.call:
+            partners = parcel_partners(rank, prod(source.mesh))
+            leaving, self._later_sends = _split_off_parcels(self._sends, partners, source.block_shape(rank), dtype)
+            landing, self._later_receives = _split_off_parcels(self._receives, partners, self._shape, dtype)
+            self._parcels = [(peer, leaving.get(peer), landing.get(peer)) for peer in leaving | landing]
 
     def copied(self, mesh: Mesh, block: Array) -> Array:
         new = self._with_own_part(block)
@@ -94,19 +95,23 @@ class Transfer:
         return parts
 
 
-def _with_the_header(
-    messages: _Messages, block_shape: Shape, dtype: np.dtype, rank: int, ranks: int
+def _split_off_parcels(
+    messages: _Messages, partners: set[int], block_shape: Shape, dtype: np.dtype
 ) -> tuple[dict[int, Box], _Messages]:
-    """The box that each partner's header can carry, and the other messages."""
-    carried: dict[int, Box] = {}
+    """The first small box for each partner, and the other messages. Sender and receiver pick the same one."""
+
+    def is_small(box: Box) -> bool:
+        size = prod(len(range(length)[part]) for length, part in zip(block_shape, box))
+        return size * dtype.itemsize <= LONGEST_DATA_NOTE
+
+    parcels: dict[int, Box] = {}
     others = []
     for peer, box in messages:
-        nbytes = prod(len(range(length)[part]) for length, part in zip(block_shape, box)) * dtype.itemsize
-        if box and peer not in carried and travels_with_header(rank, ranks, peer, nbytes):
-            carried[peer] = box
+        if box and peer in partners and peer not in parcels and is_small(box):
+            parcels[peer] = box
         else:
             others.append((peer, box))
-    return carried, others
+    return parcels, others
 
 
 def _viewing(key: tuple[slice | EllipsisType, ...]) -> Callable[[Mesh, Array], Array]:
