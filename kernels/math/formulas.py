@@ -4,7 +4,18 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..compiler.intrinsics import Number, bits_of, fabs, fma, imag_part, make_complex, real_part, sqrt
+from ..compiler.intrinsics import (
+    Number,
+    bits_of,
+    copysign,
+    fabs,
+    float_from,
+    fma,
+    imag_part,
+    make_complex,
+    real_part,
+    sqrt,
+)
 from ..loops.map_loop import ScalarFunction, Shortcut
 from .exponentials import (
     exp,
@@ -30,6 +41,8 @@ from .exponentials import (
 )
 from .trigonometry import is_huge, sine
 
+_LEAST_FLOAT16 = 2.0**-24
+
 
 def _above(a: Number, b: Number) -> bool:
     """`a > b`, where +0 is above -0."""
@@ -54,6 +67,21 @@ def fmin(a: Number, b: Number) -> Number:
 
 def clipped(a: Number, low: Number, high: Number) -> Number:
     return minimum(maximum(a, low), high)
+
+
+def next_float16(a: Number, b: Number) -> Number:
+    """`nextafter` of float16 values held in float32. CuPy's fails at Inf, and NumPy's versions differ at zero."""
+    if (a != a) | (b != b):
+        return a + b
+    if a == b:
+        return b
+    # Inf is one step past the largest value.
+    size = min(np.float64(fabs(a)), 65536.0)
+    grows = (a == 0) | ((b > a) == (a > 0))
+    # Below a power of two the steps are half as long.
+    power_of_two = float_from((bits_of(size) - (0 if grows else 1)) >> 52 << 52)
+    step = max(power_of_two / 1024.0, _LEAST_FLOAT16)
+    return np.float32(copysign(size + step if grows else size - step, np.float64(b if a == 0 else a)))
 
 
 def complex_multiply(a: Number, b: Number) -> Number:

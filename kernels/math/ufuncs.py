@@ -15,7 +15,7 @@ from ..loops.map_loop import ScalarFunction
 from .arithmetic import numpy_arithmetic
 from .calls import BlockFunction, Loop, Outs, Results, as_block_function, common_shape, delivered
 from .cupy_ufuncs import cupy_function
-from .formulas import FORMULAS
+from .formulas import FORMULAS, next_float16
 
 # IEEE 754 fixes the results of these for real operands.
 _FIXED_NAMES = """add subtract multiply divide sqrt square reciprocal negative positive absolute fabs conjugate
@@ -64,6 +64,8 @@ def _through_float32(function: BlockFunction, narrow: np.dtype, *operands: Array
 def block_function(ufunc: np.ufunc, loop: Loop, device: str, default_loop: bool) -> BlockFunction:
     """Runs the loop of `ufunc` with these dtypes. `default_loop` says that NumPy would pick it unasked."""
     backend, dtype = backend_for(device), loop[0]
+    if ufunc is np.nextafter and dtype == np.float16:
+        return partial(_through_float32, as_block_function(next_float16, (FLOAT32,) * len(loop), backend.xp), dtype)
     formula = formula_for(ufunc.__name__, dtype)
     if formula is None and backend.is_gpu:
         formula = numpy_arithmetic(dtype).get(ufunc.__name__)

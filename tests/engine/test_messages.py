@@ -88,7 +88,7 @@ def test_only_borders_are_sent(work, rows):
         x = spmd.zeros((400, 100), mesh=mesh)
         with traffic(mesh) as sent, spmd.log_collectives() as log:
             work(x)
-        assert log.bytes == sent.bytes - 16 * sent.messages
+        assert log.bytes == sent.bytes - 16 * sent.notes
         return log.bytes
 
     sent = on_mesh(4, on_rank)

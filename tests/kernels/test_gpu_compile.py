@@ -15,7 +15,7 @@ from spmd.kernels.loops.gpu_loops import Reading
 from spmd.kernels.loops.map_loop import Counter, map_kernel
 from spmd.kernels.math import cupy_ufuncs
 from spmd.kernels.math.arithmetic import numpy_arithmetic
-from spmd.kernels.math.formulas import FORMULAS, SHORTCUTS, clipped
+from spmd.kernels.math.formulas import FORMULAS, SHORTCUTS, clipped, next_float16
 from spmd.kernels.random import discrete, draws, samplers
 from spmd.kernels.random.philox import Key
 from spmd.kernels.reduce import bin_search, bin_sums, extremes, products, rounding, running_sums, terms
@@ -89,6 +89,7 @@ def elementwise_kernels():
                 (dtype, dtype.type)[: getattr(np, name).nin],
             )
     yield map_kernel(clipped, (F4,), (F4, np.float32, F4))
+    yield map_kernel(next_float16, (F4,), (F4, np.float32))
     for source, target in [(F4, F8), (F8, F4), (F4, BOOL), (F4, I8), (F8, np.dtype("u8"))]:
         yield map_kernel(conversion(source, target), (target,), (source,))
     yield from (

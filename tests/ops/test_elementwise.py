@@ -1,4 +1,5 @@
 import operator
+from functools import partial
 
 import numpy as np
 import pytest
@@ -57,6 +58,43 @@ def test_expressions_are_numpys(function, dtype):
     for kind in ("ordinary", "tiny", "special"):
         array = values(3, (7, 9), dtype, kind)
         check_on_ranks(function, quietly(function, array), array)
+
+
+def edge_values(dtype):
+    limits = np.finfo(dtype)
+    sizes = [0, limits.smallest_subnormal, limits.smallest_normal, 0.5, 1, 1.5, 2.5, limits.max, np.inf]
+    return np.array([*sizes, *(-np.array(sizes, dtype)), np.nan], dtype)
+
+
+def where_equal_the_second(a, b):
+    """C's `nextafter`. Before 2.5, NumPy gives the first of two float16 zeros."""
+    return np.where(a == b, b, np.nextafter(a, b))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize(
+    "names",
+    [
+        "sqrt square reciprocal negative positive absolute fabs sign signbit isnan isinf isfinite logical_not",
+        "floor ceil trunc rint modf",
+        "add subtract multiply divide equal less greater_equal logical_and logical_xor",
+        "copysign nextafter heaviside fmod divmod",
+    ],
+)
+def test_what_ieee_754_fixes_is_numpys_at_the_edges(names, dtype):
+    edges = edge_values(dtype)
+    for name in names.split():
+        ufunc = getattr(np, name)
+        operands = np.meshgrid(edges, edges)[: ufunc.nin]
+        expected = quietly(where_equal_the_second if name == "nextafter" else ufunc, *operands)
+        check_on_ranks(partial(quietly, ufunc), expected, *operands)
+
+
+@pytest.mark.parametrize("towards", [-np.inf, 0, np.inf])
+def test_the_neighbours_of_every_float16(towards):
+    every, target = np.arange(2**16, dtype=np.uint16).view(np.float16), np.float16(towards)
+    expected = quietly(where_equal_the_second, every, target)
+    check_on_ranks(lambda x: quietly(np.nextafter, x, target), expected, every)
 
 
 def test_integer_operators():
