@@ -79,7 +79,7 @@ def map_launch(
     if (found := _walk(shape, strides)) is None:
         return None
     walk, walked = found
-    is_long = not backend.is_gpu and walk.length >= STRETCH and prod(shape) >= _MANY
+    is_long = not backend.is_gpu and walk.length >= STRETCH
     in_fours = backend.is_gpu and prod(shape) >= _MANY_ON_GPU
     kernel = map_kernel(function, tuple(kinds[:outs]), tuple(kinds[outs:]), shortcut, is_long, in_fours)
     return Launch(entry_of(kernel, backend, walk.planes * walk.rows * walk.stretches), (*walked, walk, int(in_place)))

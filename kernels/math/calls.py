@@ -119,7 +119,14 @@ def as_block_function(function: ScalarFunction, loop: Loop, xp: ModuleType) -> B
         call.run(*arguments)
         return result
 
-    return run
+    def run_on_one(x: Array | Scalar, out: Outs = None) -> Results:
+        """As `run`, whose loops and lists would take a tenth of a small call."""
+        if out or not isinstance(x, array_type) or (call := calls[((x.shape, x.strides, x.dtype),)]) is None:
+            return _prepare_and_run(function, loop, xp, (x,), out)
+        call.run(result := empty(call.shape, result_dtype), x, *call.last)
+        return result
+
+    return run_on_one if len(loop) == 2 else run
 
 
 def _prepare_and_run(

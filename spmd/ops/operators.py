@@ -44,8 +44,10 @@ def _opts_out(other: object) -> bool:
 
 
 def _unary(ufunc: np.ufunc) -> Callable[[ShardedArray], ShardedArray]:
+    options = (ufunc,)
+
     def method(self: ShardedArray) -> ShardedArray:
-        return ufunc_(ufunc, self)
+        return ufunc_(ufunc, self) if HOOKS or not is_ieee_mode() else apply_to_one(UFUNC, options, self)
 
     method.__doc__ = f"As `numpy.{ufunc.__name__}`."
     return method
