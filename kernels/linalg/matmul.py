@@ -32,7 +32,7 @@ _LEVELS = (0, 1, 2, 4)
 _MOST_EXACT_SLICES = 6
 _LONG_PANEL = 4096
 # With so few rows or columns, or so little depth, slicing doubles costs a CPU as much as BLAS saves.
-_THIN_SIDE, _SHALLOW = 512, 128
+_THIN_SIDE, _SHALLOW = 192, 128
 # Values with few bits need no slices, so BLAS is quicker for them down to here.
 _VERY_THIN_SIDE = 64
 
