@@ -6,6 +6,7 @@ import ast
 import builtins
 import math
 import operator
+import types
 from collections.abc import Callable
 from functools import partial, reduce
 from types import FunctionType
@@ -47,6 +48,8 @@ _MATH_NAMES = "exp log expm1 log1p sin cos tanh sqrt fabs copysign fmod isnan is
 _MATH = {getattr(math, name): getattr(np, name) for name in _MATH_NAMES.split()} | {math.pow: np.power}
 _ROUNDINGS = {math.floor: np.floor, math.ceil: np.ceil, math.trunc: np.trunc, round: np.rint}
 _PYTHON_TYPES = {int: INT64, float: FLOAT64, bool: BOOL}
+#: New in Python 3.15.
+_LAZY_IMPORT = getattr(types, "LazyImportType", None)
 
 
 def _look_up(function: FunctionType, path: list[str]) -> object:
@@ -55,6 +58,8 @@ def _look_up(function: FunctionType, path: list[str]) -> object:
         found = (function.__closure__ or ())[free.index(name)].cell_contents
     else:
         found = function.__globals__[name] if name in function.__globals__ else getattr(builtins, name)
+        if type(found) is _LAZY_IMPORT:
+            found = eval(name, function.__globals__)  # Its first use imports it, and binds the name.
     return reduce(getattr, path[1:], found)
 
 

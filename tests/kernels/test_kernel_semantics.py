@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import math
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -237,6 +238,13 @@ def test_an_edited_file_does_not_change_the_kernel(tmp_path):
     module = imported(tmp_path / "edited.py", MODULE)
     (tmp_path / "edited.py").write_text("\n\n" + MODULE.replace("* 2", "* 20").replace("+ 1", "- 1"))
     assert_same_bits(module.scaled(on_device(DOUBLES)), (DOUBLES + 1) * 2)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="needs lazy imports")
+def test_lazily_imported_names(tmp_path):
+    text = "lazy import numpy as np\nlazy from math import pi\n\ndef helper(x):\n    return np.abs(x) + pi\n"
+    kernel = spmd.kernel(imported(tmp_path / "lazily.py", text).helper)
+    assert_same_bits(kernel(on_device(DOUBLES)), np.abs(DOUBLES) + math.pi)
 
 
 def test_source_that_is_gone_is_refused(tmp_path):
