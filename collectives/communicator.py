@@ -19,7 +19,7 @@ from ..kernels.backend.shapes import kept_shape
 from ..kernels.reduce.bin_sums import bin_sums
 from ..kernels.reduce.dispatch import OPS, reducer_for, sum_dtype
 from .algorithms import Merging, allreduce, combiner, piece_reducer, reduce_pieces, split_evenly, travels_with_header
-from .entry import Parameters, Result, collective
+from .entry import collective
 from .group import Group
 from .world import group_for
 
@@ -32,7 +32,7 @@ def _described(name: str, detail: object, dtype: np.dtype, shape: tuple[int | st
     return f"{name}({detail}) of {dtype} {shape}{' on a GPU' if gpu else ''}".replace("'", "")
 
 
-def _in_turn(
+def _in_turn[**Parameters, Result](
     method: Callable[Concatenate[Communicator, Parameters], Result],
 ) -> Callable[Concatenate[Communicator, Parameters], Result]:
     @wraps(method)

@@ -9,14 +9,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial, wraps
-from typing import Any, Literal, ParamSpec, TypeVar
+from typing import Any, Literal
 
 from ..kernels.backend.float_modes import ieee_mode, is_ieee_mode
 
 #: The same bits from run to run; also on any ranks and layout; also on any CPU or GPU.
 Guarantee = Literal["run", "layout", "device"]
-Parameters = ParamSpec("Parameters")
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +89,9 @@ def entry_by_position({names}):
 _TAKES_MORE = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
-def entry_to(operation: Operation, function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+def entry_to[**Parameters, Result](
+    operation: Operation, function: Callable[Parameters, Result]
+) -> Callable[Parameters, Result]:
     """What users call in place of the operation's `function`."""
 
     @wraps(function)
@@ -115,7 +115,7 @@ def entry_to(operation: Operation, function: Callable[Parameters, Result]) -> Ca
     return wraps(function)(function_from(_ENTRY_BY_POSITION.format(names=names), __name__, **scope))
 
 
-def collective(
+def collective[**Parameters, Result](
     *, guarantee: Guarantee, rule: str, waits: bool = False
 ) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
     """Decorator for an operation on plain arrays."""

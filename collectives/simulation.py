@@ -7,17 +7,14 @@ import threading
 from collections.abc import Callable
 from contextvars import copy_context
 from queue import SimpleQueue
-from typing import TypeVar
 
 from .errors import RankGoneError
 from .group import Group
 from .transports.threads import Inbox, ThreadTransport
 from .world import simulated_world
 
-Result = TypeVar("Result")
 
-
-def simulate(fn: Callable[[], Result], ranks: int) -> list[Result]:
+def simulate[Result](fn: Callable[[], Result], ranks: int) -> list[Result]:
     """Runs `fn()` on `ranks` ranks in this process, with no MPI.
 
     If ranks fail, the first error that is not a mere consequence of another is raised.

@@ -14,7 +14,6 @@ from functools import partial
 from itertools import product
 from math import prod
 from pathlib import Path
-from typing import TypeVar
 
 from tabulate import tabulate
 
@@ -27,10 +26,8 @@ from .info import findings
 from .launcher import LauncherError, job_command, job_environment, script_arguments
 from .traced_jobs import launch_traced
 
-Item = TypeVar("Item")
 
-
-def _listing(convert: Callable[[str], Item]) -> Callable[[str], list[Item]]:
+def _listing[Item](convert: Callable[[str], Item]) -> Callable[[str], list[Item]]:
     def comma_separated_list(text: str) -> list[Item]:
         return [convert(word) for word in text.split(",")]
 

@@ -62,6 +62,8 @@ def is_for_the_cpu(example):
 def test_its_examples_show_what_they_print(entry, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     examples = examples_of(entry)
+    if any("h5py" in example.source for example in examples):
+        pytest.importorskip("h5py")
     if request.config.getoption("--device") == "cuda":
         for example in filter(is_for_the_cpu, examples):
             example.want, example.options[doctest.ELLIPSIS] = "...", True

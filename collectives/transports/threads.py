@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from queue import Empty, SimpleQueue
-from typing import TypeVar
 
 import numpy as np
 
@@ -15,7 +14,6 @@ from .waiting import LongWait
 
 #: Its items are a sender with a note, an array, or None once the sender has ended.
 Inbox = SimpleQueue[tuple[int, bytes | Array | None]]
-Message = TypeVar("Message", bytes, Array)
 
 
 class ThreadTransport(Transport):
@@ -25,7 +23,7 @@ class ThreadTransport(Transport):
         self._arrays: dict[int, deque[Array]] = defaultdict(deque)
         self._ended: set[int] = set()
 
-    def _receive(self, peer: int, arrived: deque[Message]) -> Message | None:
+    def _receive[Message: (bytes, Array)](self, peer: int, arrived: deque[Message]) -> Message | None:
         """The next of the peer's notes or arrays, or None if it has ended."""
         long_wait = None
         while not arrived:

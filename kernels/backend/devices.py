@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cache
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -13,8 +13,8 @@ from . import threads
 from .shapes import Box
 
 #: A NumPy or CuPy array. CuPy ships no types, and copies NumPy's interface.
-Array: TypeAlias = np.ndarray
-Scalar: TypeAlias = int | float | complex | np.generic
+Array = np.ndarray
+Scalar = int | float | complex | np.generic
 
 _NUMBERS = frozenset([bool, int, float, complex])
 

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TypeVar
-
-Value = TypeVar("Value")
 
 
-class Memo(dict[tuple, Value]):
+class Memo[Value](dict[tuple, Value]):
     """`memo[key]` is `function(*key)`. A hit takes half as long as one of `lru_cache`, and a memo is cheap to make."""
 
     __slots__ = ("_function", "_most_entries")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextvars import copy_context
 from functools import cache
 from math import prod
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from .config import threads_asked_for
 from .launchers import this_launch
@@ -16,7 +16,6 @@ from .shapes import Box, ceil_div
 if TYPE_CHECKING:
     from concurrent.futures import ThreadPoolExecutor
 
-Result = TypeVar("Result")
 
 #: Handing work to a thread costs about as much as a tenth of this many elements.
 ELEMENTS_FOR_A_THREAD = 1 << 18
@@ -56,7 +55,7 @@ def shares(shape: Sequence[int], axes: Sequence[int], cost: int = 1) -> list[Box
     return [(*whole[:axis], part, *whole[axis + 1 :]) for part in parts] if len(parts) > 1 else []
 
 
-def in_threads(function: Callable[[Box], Result], boxes: Sequence[Box]) -> list[Result]:
+def in_threads[Result](function: Callable[[Box], Result], boxes: Sequence[Box]) -> list[Result]:
     """`function` must not itself call this."""
     others = [_pool().submit(copy_context().run, function, box) for box in boxes[1:]]
     try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -132,7 +132,7 @@ class Cases(NamedTuple):
 
 
 #: What an expression gives: a number or a key, or a list for a tuple.
-Item: TypeAlias = "Cases | list[Item]"
+type Item = Cases | list[Item]
 
 
 def only(value: Value) -> Cases:

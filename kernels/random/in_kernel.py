@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from functools import update_wrapper
-from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -13,13 +12,11 @@ from ..compiler.kernel import CallableFromNumba, Kernel
 from .philox import Key, call_words
 from .samplers import normals32, normals64, picking, uniforms32, uniforms64
 
-Result = TypeVar("Result")
-
 _FLOAT32, _FLOAT64, _UINT32 = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.uint32)
 _one_of_two, _one_of_four = picking(2), picking(4)
 
 
-class KernelFunction(CallableFromNumba, Generic[Result]):
+class KernelFunction[Result](CallableFromNumba):
     """Callable from `numba.njit`, `cupyx.jit` and `@spmd.kernel` code, and from Python."""
 
     def __init__(self, function: Callable[[Key, int, int], Result], dtypes: tuple[np.dtype, ...]) -> None:

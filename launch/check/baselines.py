@@ -5,13 +5,12 @@ from __future__ import annotations
 import json
 import os
 from pathlib import Path
-from typing import TypedDict, TypeVar
+from typing import TypedDict
 
 from .output import Output, Printed
 from .traces import Event, Trace, Value
 
 FORMAT, VERSION = "spmd baseline", 2
-Kind = TypeVar("Kind")
 
 
 class _Version2(TypedDict):
@@ -41,7 +40,7 @@ def save_baseline(path: Path, trace: Trace) -> None:
     unfinished.replace(path)
 
 
-def _checked(value: object, kind: type[Kind]) -> Kind:
+def _checked[Kind](value: object, kind: type[Kind]) -> Kind:
     if not isinstance(value, kind):
         raise TypeError(value)
     return value

@@ -6,7 +6,7 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,8 +19,6 @@ from .traces import Details, Event, Parting, Trace, Value, differences, first_pa
 
 #: Runs the program under these orders, and gives the cause of its failure, if any.
 Launch = Callable[[Setup, Orders], str | None]
-Step = TypeVar("Step", Event, Printed)
-Found = TypeVar("Found")
 
 
 class _Side(NamedTuple):
@@ -36,7 +34,7 @@ def _after(events: list[Event], name: str) -> list[Event]:
     return next((events[index + 1 :] for index, event in enumerate(events) if event.name == name), [])
 
 
-def _common_tails(ours: list[Step], theirs: list[Step]) -> tuple[list[Step], list[Step]]:
+def _common_tails[Step: (Event, Printed)](ours: list[Step], theirs: list[Step]) -> tuple[list[Step], list[Step]]:
     """A resumed run starts in its own way, so it is lined up with the unbroken one from their ends."""
     count = 0
     for one, other in zip(ours[::-1], theirs[::-1]):
@@ -122,7 +120,7 @@ class Checker:
         self._launch, self._progress = launch, progress
         self._records_only, self._ignored, self._has_output = records_only, ignored, has_output
 
-    def _execute(
+    def _execute[Found](
         self, setups: Sequence[Setup], dump: tuple[str, str] | None, read: Callable[[Path, str | None], Found]
     ) -> Found:
         """All but the last of the `setups` stop after their first checkpoint."""

@@ -11,10 +11,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from typing import ParamSpec, Protocol, TypeVar
-
-Parameters = ParamSpec("Parameters")
-Result = TypeVar("Result")
+from typing import Protocol
 
 _local = threading.local()
 
@@ -54,7 +51,9 @@ class Strand:
         self._counts[sequence] += 1
         return key
 
-    def starting(self, function: Callable[Parameters, Result], name: str) -> Callable[Parameters, Result]:
+    def starting[**Parameters, Result](
+        self, function: Callable[Parameters, Result], name: str
+    ) -> Callable[Parameters, Result]:
         self._counts[f"thread {name}"] += 1
         child = Strand(self.tracer, (*self.path, (self.operations, name, self._counts[f"thread {name}"])))
 
@@ -97,7 +96,7 @@ def follow_new_threads() -> None:
             thread.run = strand.starting(thread.run, name)  # type: ignore[method-assign]
         usual_start(thread)
 
-    def submit(
+    def submit[**Parameters, Result](
         pool: ThreadPoolExecutor,
         function: Callable[Parameters, Result],
         /,

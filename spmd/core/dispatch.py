@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -25,7 +25,6 @@ Given = Form | tuple[tuple[int, ...], np.dtype] | type
 Options = tuple[Any, ...]
 #: A call's operands. Its plan knows which of them are sharded arrays.
 Operands = Sequence[Any]
-Primitive = TypeVar("Primitive", contravariant=True)
 
 
 class Plan:
@@ -50,7 +49,7 @@ def planned(plan: Plan) -> Planned:
     return plan.salt, plan.local, plan.form if plan.local else None, plan
 
 
-class Apply(Protocol[Primitive]):
+class Apply[Primitive](Protocol):
     def __call__(self, primitive: Primitive, options: Options, /, *operands: ArrayLike | Opaque) -> ShardedArray: ...
 
 
@@ -93,7 +92,7 @@ _TAKING_APART = """
 """
 
 
-def applying(plans: Mapping[tuple, Planned], count: int) -> Apply[Primitive]:
+def applying[Primitive](plans: Mapping[tuple, Planned], count: int) -> Apply[Primitive]:
     """`apply(primitive, options, *operands)` for so many operands, by `plans[primitive, options, *given]`."""
     stems = {"operands": "operand", "blocks": "block", "given": "given", "tokens": "token"}
     listed = {name: ", ".join(f"{stem}{n}" for n in range(count)) for name, stem in stems.items()}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Generic, NamedTuple, TypeVar, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -20,10 +20,8 @@ from .pending import Pending
 from .types import ArrayLike, Operand, Scalar
 from .views import check_with_all_ranks
 
-Value = TypeVar("Value")
 
-
-class Opaque(NamedTuple, Generic[Value]):
+class Opaque[Value](NamedTuple):
     """An operand that goes to the local function as it is, and that the rule does not see."""
 
     value: Value

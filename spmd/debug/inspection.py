@@ -6,7 +6,7 @@ import builtins
 import hashlib
 import io
 from collections.abc import Iterator, Mapping
-from typing import TextIO, TypeAlias
+from typing import TextIO
 
 import numpy as np
 
@@ -26,7 +26,7 @@ from ..ops.layouts import resolve
 from ..random.stream import Stream
 from ..rules import Layout, Shard
 
-AnyArray: TypeAlias = ShardedArray | Array
+type AnyArray = ShardedArray | Array
 
 
 def _check_ids(x: AnyArray, ids: AnyArray) -> None:

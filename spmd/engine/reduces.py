@@ -130,7 +130,7 @@ def along_axes(reducer: Reducer, keepdims: bool) -> Reduction:
     """For a reducer of operands that broadcast together."""
 
     def order_like(first: np.ndarray, *others: np.ndarray) -> np.ndarray:
-        return sum(others, first).sum(reducer.axes, keepdims=keepdims)
+        return sum(others, first).sum(reducer.axes, keepdims=keepdims)  # type: ignore[call-overload]
 
     return Reduction(reducer, order_like=order_like)
 

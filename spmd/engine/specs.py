@@ -5,15 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import wraps
-from typing import TypeVar
 
 from ..collectives.entry import HOOKS as HOOKS
-from ..collectives.entry import OPERATIONS, Guarantee, Operation, Parameters, Result, entry_to
+from ..collectives.entry import OPERATIONS, Guarantee, Operation, entry_to
 from ..core.array import ShardedArray
 from ..core.guarantees import check_guarantee
 from .plans import Primitive
-
-Function = TypeVar("Function", bound=Callable[..., object])
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +27,7 @@ class Spec(Operation):
 IMPLEMENTATIONS: dict[Hashable, Callable[..., object]] = {}
 
 
-def operation(
+def operation[**Parameters, Result](
     *stands_for: Hashable,
     runs: Primitive | None = None,
     guarantee: Guarantee | None = None,
@@ -66,7 +63,7 @@ def operation(
     return register
 
 
-def _enforcing(
+def _enforcing[**Parameters, Result](
     function: Callable[Parameters, Result], name: str, guarantee: Guarantee, is_opt_in: bool
 ) -> Callable[Parameters, Result]:
     if guarantee == "device":
@@ -85,7 +82,7 @@ def install_method(name: str, function: Callable[..., object]) -> None:
     setattr(ShardedArray, name, function)
 
 
-def array_method(name: str) -> Callable[[Function], Function]:
+def array_method[Function: Callable[..., object]](name: str) -> Callable[[Function], Function]:
     """Decorator for a method whose arguments are not those of an operation, and which calls one."""
 
     def install(function: Function) -> Function:

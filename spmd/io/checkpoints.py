@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import reduce
 from itertools import accumulate
 from math import prod
-from typing import Any, BinaryIO, TypeAlias, TypedDict
+from typing import Any, BinaryIO, TypedDict
 
 import numpy as np
 
@@ -42,9 +42,9 @@ _DEEPEST = 100
 _HASHED_AT_ONCE = 1 << 20
 
 #: A value in the manifest: None, a bool, an integer, a string, or a dict whose one key says what its item is.
-Tree: TypeAlias = Any
+type Tree = Any
 #: Those of all arrays in a value, or for a dict, those of each key's.
-NestedPlacements: TypeAlias = Placements | Mapping[Any, "NestedPlacements"]
+type NestedPlacements = Placements | Mapping[Any, NestedPlacements]
 
 
 class _ArrayNode(TypedDict):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from .store_conversion import converted, holds_every
 from .store_selection import Axis
 
 #: An array of h5py, netCDF4, Zarr or any other library. None of them is a dependency, so their types are unknown.
-Variable: TypeAlias = Any
+type Variable = Any
 
 ONE_WRITER = "open it on one rank only, and pass None on the others"
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, TypeVarTuple, overload
+from typing import Any, overload
 
 import numpy as np
 
@@ -19,8 +19,6 @@ from ..engine.specs import array_method, operation
 from ..engine.steps import Moving
 from ..kernels.backend.devices import backend_for, to_host
 from ..rules import Layout
-
-Values = TypeVarTuple("Values")
 
 
 def layout_like(like: object, shape: tuple[int, ...] | None) -> Layout:
@@ -139,7 +137,7 @@ def to_device(x: ShardedArray, device: str) -> ShardedArray:
 
 
 @operation(guarantee="device", moves="reducer merge")
-def resolve(*arrays: *Values) -> tuple[*Values]:
+def resolve[*Values](*arrays: *Values) -> tuple[*Values]:
     """Resolves pending results in place, small ones in one round of messages, and returns its arguments.
 
     It also brings up to date any view of elements that other ranks hold.

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Sequence
 from operator import itemgetter
 from types import EllipsisType
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,7 +25,6 @@ from .writing import WRITE
 #: A slice as its start, stop and step, since that can be hashed.
 Ends = tuple[int | None, int | None, int | None]
 BasicKey = tuple[int | Ends | EllipsisType | None, ...]
-Entry = TypeVar("Entry")
 
 WHOLE: Ends = (None, None, None)
 REVERSED: Ends = (None, None, -1)
@@ -40,7 +39,7 @@ def ends_of(part: slice) -> Ends:
     return start, stop, step
 
 
-def spelled_out(key: Sequence[Entry], ndim: int, indexed: int) -> list[Entry | Ends]:
+def spelled_out[Entry](key: Sequence[Entry], ndim: int, indexed: int) -> list[Entry | Ends]:
     """With slices in the place of `...` and at the end, for a key that indexes so many axes itself."""
     places = [place for place, each in enumerate(key) if each is Ellipsis]
     if len(places) > 1:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..collectives.entry import Parameters, Result
 from ..core.mesh import group_of
 from ..core.operands import as_operand
 from ..core.types import ArrayLike, ShapeLike
@@ -24,7 +23,7 @@ INT64, UINT64, FLOAT64 = np.dtype(np.int64), np.dtype(np.uint64), np.dtype(np.fl
 as_numbers: Callable[[ArrayLike], Numbers] = as_operand
 
 
-def draw(method: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+def draw[**Parameters, Result](method: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Decorator for a draw that sends nothing. Errors and baselines name `Generator`, not a base class."""
     method.__qualname__ = f"Generator.{method.__name__}"
     return operation(guarantee="device", moves="none")(method)

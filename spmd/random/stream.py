@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import struct
 from functools import lru_cache
-from typing import Self, TypedDict, TypeVar
+from typing import Self, TypedDict
 
 import numpy as np
 
@@ -22,8 +22,6 @@ VERSION = 1
 _LARGEST_GRID = 1 << 24
 # Its high half holds a domain, above 8 bits for the retries of a rejection sampler.
 _DOMAIN_SHIFT = 40
-
-AnyStream = TypeVar("AnyStream", bound="Stream")
 
 
 class State(TypedDict):
@@ -128,13 +126,13 @@ def own_state(stream: Stream) -> State | None:
     return next((own.state for own in stream._per_rank.values()), None)
 
 
-def own_stream(stream: AnyStream, mesh: Mesh) -> AnyStream:
+def own_stream[AnyStream: Stream](stream: AnyStream, mesh: Mesh) -> AnyStream:
     own = stream._per_rank.setdefault(mesh.rank, type(stream)(stream._seed, stream._grid))
     own._owner, own._parent = mesh, stream
     return own
 
 
-def restore(stream: AnyStream, state: SavedState, mesh: Mesh) -> AnyStream:
+def restore[AnyStream: Stream](stream: AnyStream, state: SavedState, mesh: Mesh) -> AnyStream:
     """From a checkpoint."""
     stream.state = state
     if (per_rank := state["per_rank"]) and len(per_rank) != mesh.size:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -24,11 +24,11 @@ from ..ops.creation import checked_shape, created, new_layout
 from ..rules import Layout, catalog, infer
 
 #: A draw's `mesh`, `placements`, `like` and `at`. A named tuple would slow small draws.
-Where: TypeAlias = tuple[Mesh | None, Placements, ShardedArray | None, ArrayLike | None]
+type Where = tuple[Mesh | None, Placements, ShardedArray | None, ArrayLike | None]
 #: A sharded array, unless the arguments or a per-rank stream ask for a plain array or a scalar.
-Drawn: TypeAlias = ShardedArray | Any
+type Drawn = ShardedArray | Any
 #: A scalar, or a plain or sharded array. NumPy's types cannot describe arithmetic on a union of these.
-Numbers: TypeAlias = Any
+type Numbers = Any
 
 _NUMPY_SCALARS = frozenset(np.sctypeDict.values())
 

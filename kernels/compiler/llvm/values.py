@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cache
-from typing import TypeAlias
 
 import numpy as np
 from llvmlite import ir
@@ -31,7 +30,7 @@ class TupleType:
     fields: tuple[str, ...] = ()
 
 
-Type: TypeAlias = np.dtype | PointerType | TupleType
+type Type = np.dtype | PointerType | TupleType
 
 
 @dataclass(frozen=True)
