@@ -58,11 +58,11 @@ $(VENV)/has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[mpich,$*]"
 	touch $@
 
-# These builds go up to Python 3.13.
+# The two builds for MPI install together only with an older Python.
 $(PARALLEL_IO)/ready: pyproject.toml
 	@command -v micromamba >/dev/null || { echo "test-parallel-io needs micromamba on PATH, to install HDF5 and netCDF for MPI"; exit 1; }
 	rm -rf $(PARALLEL_IO)
 	micromamba create --yes --quiet --prefix $(abspath $(PARALLEL_IO)) --override-channels --channel conda-forge \
-		python=3.13 pip mpich mpi4py 'h5py=*=mpi_mpich*' 'netcdf4=*=mpi_mpich*'
+		python=3.12 pip mpich mpi4py 'h5py=*=mpi_mpich*' 'netcdf4=*=mpi_mpich*'
 	$(PARALLEL_IO)/bin/python -m pip install --quiet --ignore-requires-python --editable . pytest hypothesis zarr
 	touch $@
